@@ -1,0 +1,20 @@
+"""Train a plain LightningModule from one YAML file."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pl_train.errors import ConfigError, TrainingError
+
+if TYPE_CHECKING:
+    from pl_train.optim.schedules import WarmupCosine, WarmupLinear, WarmupStep
+    from pl_train.run import Run
+
+__version__ = "0.1.0"
+__all__ = ["ConfigError", "Run", "TrainingError", "WarmupCosine", "WarmupLinear", "WarmupStep"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `--help` and `report` should not pay.
+    if name not in __all__:
+        raise AttributeError(f"module 'pl_train' has no attribute {name!r}")
+    return getattr(import_module("pl_train.run" if name == "Run" else "pl_train.optim.schedules"), name)

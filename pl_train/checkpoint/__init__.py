@@ -1,0 +1,1 @@
+"""Saving, resuming, starting from weights, and export."""

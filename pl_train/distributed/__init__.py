@@ -1,0 +1,1 @@
+"""Launchers, ZeRO, exact evaluation and sharded prediction."""

@@ -1,0 +1,1 @@
+"""The metrics file, wandb, progress, plots and the report."""
