@@ -1,0 +1,153 @@
+"""Find run directories and read how each one stands, changing nothing in them."""
+
+import io
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pl_train.errors import ConfigError
+from pl_train.tracking.curves import parse, printable
+
+FORMAT = 1  # the newest layout that this module can read
+TAIL_BYTES = 1 << 16
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Best:
+    metric: str
+    mode: str
+    value: float
+
+
+@dataclass
+class Found:
+    """One run directory. What could not be read is None."""
+
+    dir: Path
+    status: str
+    step: int | None = None
+    best: Best | None = None
+    steps_per_second: float | None = None
+    settings: dict[Key, Any] | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def survey(folders: Sequence[Path]) -> list[Found]:
+    """The runs in or under the folders, each once."""
+    for folder in folders:
+        if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises where a parent cannot be searched)
+            raise ConfigError(f"{printable(folder)} is not a folder. Name a run directory, or a folder of them.")
+    visited: set[Path] = set()
+    runs = [run for folder in folders for run in _walk(folder, visited)]
+    if not runs:
+        places = ", ".join(map(printable, folders))
+        raise ConfigError(f"No runs found in {places}. A run is a folder with the summary.json that pl-train writes.")
+    return runs
+
+
+def _walk(top: Path, visited: set[Path]) -> Iterator[Found]:
+    def warn(error: OSError) -> None:
+        print(f"Could not look in {printable(error.filename)}: {error.strerror}.", file=sys.stderr)
+
+    for parent, children, files in os.walk(os.path.abspath(top), onerror=warn, followlinks=True):  # noqa: PTH100
+        folder = Path(parent)
+        if (real := folder.resolve()) in visited:
+            children.clear()
+            continue
+        visited.add(real)
+        summary = _summary(folder) if "summary.json" in files else None
+        if summary or ("config.yaml" in files and ("metrics.jsonl" in files or "train.log" in files)):
+            children.clear()
+            yield _read(folder, summary)
+        # Real folders before links, so that a run goes by its own name and not by `latest`.
+        children[:] = sorted(
+            (name for name in children if not name.startswith(".")),
+            key=lambda name: (os.path.islink(folder / name), name),  # noqa: PTH114
+        )
+
+
+def _read(folder: Path, summary: dict[str, Any] | None) -> Found:
+    if summary and summary["format"] > FORMAT:
+        return Found(folder, "newer format", problems=[f"it has format {summary['format']}; upgrade pl-train"])
+    if summary and summary.get("status") == "running" and not _is_locked(folder):
+        # It may have ended, or started again, since its summary was read.
+        summary = _summary(folder)
+        if summary and summary.get("status") == "running" and not _is_locked(folder):
+            summary["status"] = "killed"
+
+    if summary and isinstance(summary.get("status"), str):
+        run = Found(folder, summary["status"], _number(summary, "step"))
+        run.steps_per_second = _number(summary.get("timings"), "steps_per_second")
+        best = summary.get("best")
+        if isinstance(best, dict) and (value := _number(best, "value")) is not None:
+            run.best = Best(str(best.get("metric")), str(best.get("mode")), value)
+    else:
+        run = Found(folder, "damaged", problems=["summary.json is missing or cannot be read"])
+    if run.status in ("running", "killed", "damaged"):  # the summary lags behind the metrics
+        run.step = max((step for step in (run.step, _last_step(folder)) if step is not None), default=None)
+
+    with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        config = yaml.load((folder / "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        if isinstance(config, dict):
+            run.settings = dict(_flatten(config, ()))
+    if run.settings is None:
+        run.problems.append("config.yaml is missing or cannot be read")
+    return run
+
+
+def _summary(folder: Path) -> dict[str, Any] | None:
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return summary if isinstance(summary, dict) and isinstance(summary.get("format"), int) else None
+
+
+def _number(mapping: Any, key: str) -> Any:
+    value = mapping.get(key) if isinstance(mapping, dict) else None
+    return value if isinstance(value, int | float) and -math.inf < value < math.inf else None
+
+
+def _is_locked(folder: Path) -> bool:
+    """Whether a process holds the run's lock; where that cannot be told, the summary is believed."""
+    if sys.platform == "win32":
+        return (folder / ".lock").exists()
+    import fcntl
+
+    # FileLock would create or truncate the file. This is its flock, but read-only, shared and let go at once.
+    try:
+        with (folder / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def _last_step(folder: Path) -> int | None:
+    with suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
+        file.seek(max(0, file.seek(0, io.SEEK_END) - TAIL_BYTES))
+        for row in parse(reversed(file.readlines())):
+            if (step := _number(row, "step")) is not None:
+                return step
+    return None
+
+
+def _flatten(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    """The leaves that are set: null and absent are the same."""
+    if isinstance(value, dict):
+        for name, child in value.items():
+            yield from _flatten(child, key if name == "init_args" else (*key, str(name)))
+    elif isinstance(value, list) and any(isinstance(child, dict) for child in value):
+        for index, child in enumerate(value):
+            yield from _flatten(child, (*key[:-1], f"{key[-1]}[{index}]"))
+    elif value is not None and key != ("run", "dir"):
+        yield key, value
