@@ -58,8 +58,12 @@ def sample_lines(file: BinaryIO) -> Iterator[bytes]:
     file.seek(0)
     seen: set[bytes] = set()
     while stretch := file.read(size // STRETCHES) + file.readline():
-        lines = stretch.split(b"\n")
-        kinds = stretch.translate(None, b"0123456789.+-e").split(b"\n")
+        bare = stretch.translate(None, b"0123456789.+-e")
+        kind = bare[: bare.find(b"\n") + 1]
+        if kind[:-1] in seen and len(bare) > RARE * len(kind) > 0 and bare == kind * (len(bare) // len(kind)):
+            yield stretch[:-1].rpartition(b"\n")[2]  # all alike, as most stretches are: no need to split them
+            continue
+        lines, kinds = stretch.split(b"\n"), bare.split(b"\n")
         backwards = kinds[::-1]
         keep = set()
         for kind, count in Counter(kinds).items():

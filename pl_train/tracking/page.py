@@ -8,12 +8,12 @@ from collections import Counter
 from html import escape
 
 from pl_train.tracking.comparison import Column, Comparison
-from pl_train.tracking.curves import Curve, curves_of, draw, dress, importance, parse, printable, sample_lines, thin
+from pl_train.tracking.curves import Curve, curves_of, draw, dress, importance, parse, printable, sample_lines
 from pl_train.tracking.survey import Found
 
 OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="pl-train report">'
 MAX_PANELS = 24
-COLORS = ["#2563eb", "#ea580c", "#16a34a", "#dc2626", "#9333ea", "#0891b2", "#ca8a04", "#db2777", "#65a30d", "#64748b"]
+COLORS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#eab308", "#06b6d4", "#f472b6", "#92400e", "#84cc16", "#64748b"]
 
 STYLE = """
 body { margin: 0 auto; padding: 24px; max-width: 1500px; background: #f6f7f9; color: #1e293b;
@@ -129,7 +129,7 @@ def _curves(run: Found) -> dict[str, Curve]:
         return {}
     try:
         with (run.dir / "metrics.jsonl").open("rb") as file:
-            return {name: thin(curve) for name, curve in curves_of(parse(sample_lines(file))).items()}
+            return curves_of(parse(sample_lines(file)))
     except FileNotFoundError:
         return {}
     except OSError as error:
@@ -175,7 +175,7 @@ def _svg(name: str, curves: list[dict[str, Curve]]) -> str:
     # Not the user's own style, which may be dark or need LaTeX.
     with matplotlib.style.context(["default", {"svg.fonttype": "none", "font.size": 9, **grey, **pale}]):
         figure = Figure(figsize=(5, 3.2))
-        axes = figure.add_axes((0.13, 0.14, 0.83, 0.8))
+        axes = figure.add_axes((0.15, 0.14, 0.81, 0.8))
         for row in reversed(range(len(curves))):  # the best run on top
             if name in curves[row]:
                 draw(axes, curves[row][name], color=_color(row), linewidth=1.1, gid=f"run-{row}")

@@ -17,6 +17,8 @@ from pl_train.errors import ConfigError
 from pl_train.tracking.curves import parse, printable
 
 FORMAT = 1  # the newest layout that this module can read
+# For when the summary is damaged. config.yaml and train.log alone are not enough: a project's own folder has both.
+SIGNS_OF_A_RUN = [{"config.yaml", "metrics.jsonl"}, {"config.yaml", "train.log", "summary.json"}]
 TAIL_BYTES = 1 << 16
 Key = tuple[str, ...]
 
@@ -65,7 +67,7 @@ def _walk(top: Path, visited: set[Path]) -> Iterator[Found]:
             continue
         visited.add(real)
         summary = _summary(folder) if "summary.json" in files else None
-        if summary or ("config.yaml" in files and ("metrics.jsonl" in files or "train.log" in files)):
+        if summary or any(signs.issubset(files) for signs in SIGNS_OF_A_RUN):
             children.clear()
             yield _read(folder, summary)
         # Real folders before links, so that a run goes by its own name and not by `latest`.
