@@ -18,7 +18,11 @@ from pl_train.tracking.curves import parse, printable
 
 FORMAT = 1  # the newest layout that this module can read
 # For when the summary is damaged. config.yaml and train.log alone are not enough: a project's own folder has both.
-SIGNS_OF_A_RUN = [{"config.yaml", "metrics.jsonl"}, {"config.yaml", "train.log", "summary.json"}]
+SIGNS_OF_A_RUN = [
+    {"config.yaml", "metrics.jsonl"},
+    {"config.yaml", ".lock"},
+    {"config.yaml", "train.log", "summary.json"},
+]
 TAIL_BYTES = 1 << 16
 Key = tuple[str, ...]
 

@@ -144,6 +144,8 @@ def test_damaged_runs_are_shown_as_such(tmp_path, capsys):
     (make_run(tmp_path / "cyclic") / "config.yaml").write_text("a: &a {b: *a}")
     (make_run(tmp_path / "odd", step="x", best={"value": "x"}, timings=[]) / "metrics.jsonl").write_bytes(b"\xff\0")
     make_run(tmp_path / "newer", format=2, metric="from_the_future")
+    (make_run(tmp_path / "early") / "metrics.jsonl").unlink()
+    (tmp_path / "early" / "summary.json").rename(tmp_path / "early" / ".lock")
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "summary.json").write_text('{"format": 1, "status": "untrained"}')
 
@@ -151,6 +153,7 @@ def test_damaged_runs_are_shown_as_such(tmp_path, capsys):
     assert {name: list(row.values()) for name, row in rows.items()} == {
         "sound": ["finished", "20", "1", "12.3", "1"],
         "torn": ["damaged", "20", "-", "-", "2"],
+        "early": ["damaged", "-", "-", "-", "1"],
         "bad-yaml": ["finished", "20", "1", "12.3", "?"],
         "cyclic": ["finished", "20", "1", "12.3", "?"],
         "odd": ["finished", "-", "-", "-", "1"],
