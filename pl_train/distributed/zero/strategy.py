@@ -1,0 +1,178 @@
+"""DDP's launch and collectives, with DeepSpeed's engine in place of its wrapper while fitting."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.optim import Optimizer
+
+from pl_train.distributed.zero.config import ZeroConfig
+from pl_train.distributed.zero.engine import Engine
+from pl_train.distributed.zero.limits import check_module, check_optimizer
+from pl_train.distributed.zero.optimizer import ShardedOptimizer
+from pl_train.distributed.zero.precision import ZeroPrecision
+from pl_train.distributed.zero.shards import Ranks
+from pl_train.distributed.zero.weights import ShardedWeights
+from pl_train.errors import ConfigError, Stopped
+
+_BUFFER_BUCKET_BYTES = 2**25
+
+
+class ZeroStrategy(DDPStrategy):
+    """ZeRO with ordinary checkpoints. Outside `fit` it is DDP with whole weights, and DeepSpeed is not imported."""
+
+    strategy_name = "zero"
+
+    def __init__(self, config: ZeroConfig, save_config_to: Path | None, timeout: timedelta) -> None:
+        self._precision = ZeroPrecision(config.precision, config.clip_value)
+        super().__init__(precision_plugin=self._precision, timeout=timeout)
+        self._config, self._save_config_to = config, save_config_to
+        self._engine: Engine | None = None
+        self._weights: ShardedWeights | None = None
+        self._sharded_optimizer: ShardedOptimizer | None = None
+        self._owns_group = self._failed_alone = False
+        self._buffers_are_due = True
+
+    def _configure_launcher(self) -> None:
+        # Lightning refuses its subprocess launcher in a notebook, even when it has nothing to launch.
+        assert self.cluster_environment is not None
+        if self.num_processes * self.num_nodes > 1 and not self.cluster_environment.creates_processes_externally:
+            super()._configure_launcher()
+
+    def setup_distributed(self) -> None:
+        if self.root_device.type not in ("cpu", "cuda"):
+            raise ConfigError(f"zero runs on cuda and on cpu, but the device is {self.root_device.type}.")
+        self._precision.device_type = self.root_device.type
+        if self.world_size == 1 and not dist.is_initialized():
+            backend = self._get_process_group_backend()
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=self._timeout)
+            self._owns_group = True
+        super().setup_distributed()
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        # What `configure_model` builds for stage 3 may not fit on the device before it is split.
+        with nullcontext() if self._config.stage == 3 else super().tensor_init_context(empty_init):
+            yield
+
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            super().setup(trainer)
+            return
+        module = self.lightning_module
+        assert module is not None and self.accelerator is not None
+        self.accelerator.setup(trainer)
+        check_module(module, trainer, self._config)
+        if self._layer_sync:
+            self._layer_sync.apply(module)
+        self.setup_optimizers(trainer)
+        check_optimizer(module, self.optimizers, self._config)
+
+        (optimizer,) = self.optimizers
+        optimized = {param for group in optimizer.param_groups for param in group["params"]}
+        # In the module's order, so that the backward pass finishes one rank's gradients after another's.
+        params = [param for param in module.parameters() if param in optimized and param.requires_grad]
+        is_16_bit = self._config.precision in ("bf16-true", "16-true")
+        originals = {param: param.data for param in params} if is_16_bit else {}
+        self._precision.convert_module(module)
+        ranks = Ranks()
+        with isolate_rng():  # the run must not depend on what importing DeepSpeed draws
+            self._engine = Engine(module, params, self._config, self.root_device)
+        self._weights = ShardedWeights(module, self._engine, ranks)
+        if is_16_bit:
+            self._weights.restore_precision(originals, self.root_device)
+        self._sharded_optimizer = ShardedOptimizer(optimizer, self._engine.partitions, ranks)
+        self._precision.attach(self._engine, self._sharded_optimizer)
+        self._failed_alone, self._buffers_are_due = False, True
+
+    def on_train_start(self) -> None:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        # Only now is there a loader to ask. Lightning moves `batch_size` into the batch sampler when it wraps one.
+        loader = trainer.train_dataloader
+        size = getattr(loader, "batch_size", None) or getattr(
+            getattr(loader, "batch_sampler", None), "batch_size", None
+        )
+        total = size and size * self.world_size * self._config.values["gradient_accumulation_steps"]
+        sizes = {"train_micro_batch_size_per_gpu": size or "auto", "train_batch_size": total or "auto"}
+        self._config.check_claims(sizes, "the training loader")
+        if self._save_config_to and self.is_global_zero:
+            self._save_config_to.write_text(json.dumps(self._config.as_json(**sizes), indent=2) + "\n")
+
+    def _sync_buffers(self) -> None:
+        """Give every rank rank 0's buffers, as DDP does. They are the ones that a checkpoint holds."""
+        assert self.lightning_module is not None
+        if self.world_size > 1 and (buffers := list(self.lightning_module.buffers())):
+            dist._broadcast_coalesced(dist.group.WORLD, buffers, _BUFFER_BUCKET_BYTES, 0)  # type: ignore[arg-type]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._engine is not None
+        if self._buffers_are_due:
+            self._sync_buffers()
+            self._buffers_are_due = False
+        # The engine turns off any autocast around it, so Lightning's contexts go inside.
+        return self._engine.forward(partial(super().training_step, *args, **kwargs))
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        loss = super().optimizer_step(optimizer, closure, model, **kwargs)
+        self._buffers_are_due = True
+        return loss
+
+    def on_validation_start(self) -> None:
+        if self._engine is not None:
+            self._sync_buffers()
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = partial(super().validation_step, *args, **kwargs)
+        if self._engine is None:
+            return step()
+        outputs: list[Any] = []  # past stage 3's hooks, which cannot take just any object
+        self._engine.forward(lambda: outputs.append(step()))
+        return outputs[0]
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._weights.state_dict() if self._weights else super().lightning_module_state_dict()
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._weights:
+            self._weights.load_state_dict(checkpoint["state_dict"], strict)
+        else:
+            super().load_model_state_dict(checkpoint, strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        assert self._sharded_optimizer is not None
+        return self._sharded_optimizer.state_dict()
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self._sharded_optimizer is not None
+        for state in checkpoint["optimizer_states"]:
+            self._sharded_optimizer.load_state_dict(state)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._failed_alone = not isinstance(exception, Stopped)  # the ranks agree on a signal before they raise it
+
+    def teardown(self) -> None:
+        weights, self._weights, self._engine = self._weights, None, None
+        try:
+            if weights and self._sharded_optimizer:
+                self._sharded_optimizer.release()
+            if weights and not weights.release(together=not self._failed_alone):
+                rank_zero_warn(
+                    "The module's weights were split across the ranks when the run failed, and are now NaN. "
+                    "Resume the run, or load its last checkpoint."
+                )
+            super().teardown()
+        finally:
+            if self._owns_group:
+                self._owns_group = False
+                dist.destroy_process_group()
