@@ -1,0 +1,22 @@
+"""Loading from the Hugging Face hub, or from a folder in its format."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pl_train.errors import ConfigError
+
+
+def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: Any) -> Any:
+    """`load(name)` without its progress bars, and with a wrong name told as the mistake in `key` that it is."""
+    from transformers.utils import logging
+
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        return load(name, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"{key}: cannot load '{name}' from the Hugging Face hub or a folder. {reason}") from None
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()

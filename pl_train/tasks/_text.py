@@ -1,0 +1,71 @@
+"""What the language tasks share: opening a text, padding, the loss, and prompts."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from pl_train.errors import ConfigError
+
+PYTHON_DOCS = "builtin:python-docs"
+PADDING = -100  # The target that cross_entropy ignores.
+
+
+def text_path(path: str | Path | None) -> str:
+    """`path`, once it is known to name a text."""
+    if path is None:
+        raise ConfigError(f"data.path is not set. Add --data.path FILE, or --data.path {PYTHON_DOCS} to try it out.")
+    if str(path) != PYTHON_DOCS and not Path(path).expanduser().is_file():
+        raise ConfigError(f"data.path: there is no file '{path}'.")
+    return str(Path(path).expanduser())
+
+
+@contextmanager
+def open_text(path: str) -> Iterator[TextIO]:
+    """The text without its BOM, and with every line ending in a line feed."""
+    if path == PYTHON_DOCS:
+        from pydoc_data.topics import topics
+
+        yield io.StringIO("\n".join(topics.values()))
+        return
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"data.path: '{path}' is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    except PermissionError:
+        raise ConfigError(f"data.path: no permission to read '{path}'.") from None
+
+
+def pad(pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Inputs, and the targets one place on. A causal model cannot see padding on the right, so it needs no mask."""
+    inputs = pad_sequence([piece[:-1] for piece in pieces], batch_first=True)
+    return inputs, pad_sequence([piece[1:] for piece in pieces], batch_first=True, padding_value=PADDING)
+
+
+def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=PADDING)
+
+
+def log_token_loss(module: LightningModule, name: str, logits: Tensor, targets: Tensor, **options: Any) -> None:
+    """Weighted by tokens, so that the epoch's mean does not depend on how they were batched."""
+    tokens = int((targets != PADDING).sum())
+    module.log(name, token_loss(logits, targets), batch_size=tokens, prog_bar=True, sync_dist=True, **options)
+
+
+def prompt_loader(prompts: Sequence[str]) -> DataLoader:
+    """Each prompt has a seed of its own, so its text is the same whichever rank writes it."""
+    if not all(prompts):
+        raise ConfigError("data.prompts has an empty prompt. The model needs something to continue.")
+    seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+    items: Any = [{"prompt": prompt, "seed": torch.tensor(seed + at)} for at, prompt in enumerate(prompts)]
+    return DataLoader(items)
