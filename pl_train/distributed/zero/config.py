@@ -41,6 +41,7 @@ _TUNABLE = {
         "allgather_bucket_size",
         "allgather_partitions",
         "contiguous_gradients",
+        "ignore_unused_parameters",
         "leaf_module",
         "memory_efficient_linear",
         "offload_optimizer.pin_memory",

@@ -41,7 +41,7 @@ def requantize(states: list[dict[str, Any]], select: Callable[[Tensor], Tensor])
     from bitsandbytes.functional import dequantize_blockwise, quantize_blockwise
 
     parts = [state[_WRAPPED] for state in states]
-    result = {}
+    result: dict[str, Tensor] = {}
     for moment in "12":
         codes, scales, table = f"state{moment}", f"absmax{moment}", f"qmap{moment}"
         if codes in parts[0]:

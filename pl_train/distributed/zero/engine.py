@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from pl_train.distributed.zero.config import ZeroConfig
 from pl_train.distributed.zero.optimizer import FlatOptimizer
 from pl_train.distributed.zero.shards import Shard
-from pl_train.errors import ConfigError
+from pl_train.errors import ConfigError, TrainingError
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -34,14 +34,20 @@ class _Root(nn.Module):
 class Engine:
     """DeepSpeed's engine, training `params` of `module` on the default process group."""
 
-    def __init__(self, module: nn.Module, params: list[nn.Parameter], config: ZeroConfig, device: torch.device) -> None:
+    def __init__(
+        self, module: nn.Module, params: list[nn.Parameter], config: ZeroConfig, device: torch.device, local_rank: int
+    ) -> None:
         self._module, self._config = module, config
         self._flat_optimizer = FlatOptimizer(params)
+        self._must_be_used: list[nn.Parameter] = []
+        self._used: set[Tensor] = set()
         # DeepSpeed needs a batch size, but only counts samples with it. And the optimizer that it sees is always ours.
         json = config.as_json(train_micro_batch_size_per_gpu=1, zero_allow_untested_optimizer=True)
-        # It takes LOCAL_RANK for the index of the GPU.
-        with _environment(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0)), ExitStack() as undo:
+        with ExitStack() as undo:
+            undo.enter_context(_environment(DS_ACCELERATOR=device.type, LOCAL_RANK=str(local_rank)))
             deepspeed = undo.enter_context(_deepspeed_on(device))
+            if config.precision == "16-true" and not deepspeed.get_accelerator().is_fp16_supported():
+                raise ConfigError("DeepSpeed cannot train 16-true on this device. Use trainer.precision: bf16-true.")
             try:
                 deepspeed.DeepSpeedConfig(json)
             except (ValueError, TypeError, AssertionError) as error:
@@ -56,6 +62,10 @@ class Engine:
             module.to(device)
             self._engine, self._zero, *_ = deepspeed.initialize(model=root, optimizer=self._flat_optimizer, config=json)
             undo.callback(self._engine.destroy)
+            if dist.get_world_size() > 1 and not config.values.get("zero_optimization.ignore_unused_parameters"):
+                self._must_be_used = params
+                for param in params:
+                    undo.enter_context(param.register_post_accumulate_grad_hook(self._used.add))
             self._undo = undo.pop_all()
         self._set_up_scaler()
         # Each flat tensor that the optimizer updates, with the shards that lie in it.
@@ -120,7 +130,18 @@ class Engine:
         return self._engine(step)
 
     def backward(self, loss: Tensor) -> None:
+        self._used.clear()
         self._engine.backward(loss, scale_wrt_gas=False)  # Lightning has divided it already
+        # DeepSpeed pairs the ranks' gradients by their order of arrival, so one that is missing shifts the rest.
+        if len(self._used) < len(self._must_be_used):
+            unused = set(self._must_be_used) - self._used
+            names = [name for name, param in self._module.named_parameters() if param in unused and param.requires_grad]
+            if names:
+                raise TrainingError(
+                    f"The loss does not depend on {names[0]} ({len(names)} such parameters), and ZeRO mixes gradients "
+                    "up if the ranks differ in that. Freeze them with params.freeze. If all ranks always leave out "
+                    "the same ones, set zero.config: {zero_optimization: {ignore_unused_parameters: true}}."
+                )
 
     def step(self, update: Callable[[Tensor], None]) -> None:
         """Average and clip the gradients, call `update` on each partition if all ranks' are finite, and drop them."""
@@ -180,10 +201,10 @@ def _deepspeed_on(device: torch.device) -> Iterator[Any]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide the two warnings that every run would print and no user can act on."""
+    """Hide the warnings that no user can act on, and those of skipped steps, which are reported in our own words."""
 
     def is_news(record: logging.LogRecord) -> bool:
-        return "untested optimizer" not in record.getMessage()
+        return not any(words in record.getMessage() for words in ("untested optimizer", "OVERFLOW!"))
 
     logger = logging.getLogger("DeepSpeed")
     level = logger.level  # the user's JSON may change it

@@ -5,6 +5,7 @@ each of its parameters instead. So its groups, per-parameter settings and saved 
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ class ShardedOptimizer:
             if len(states) == 1:
                 state[index] = states[0]
             elif states and eight_bit.is_quantized(states[0]):
-                state[index] = eight_bit.requantize(states, lambda values, shape=shard.shape: values.view(shape))
+                state[index] = eight_bit.requantize(states, partial(torch.reshape, shape=shard.shape))
                 exact[index] = parts
             elif states:
                 state[index] = _join_states(states, shard.shape)

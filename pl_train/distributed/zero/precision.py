@@ -46,7 +46,7 @@ class ZeroPrecision(Precision):
             return torch.autocast(self.device_type, _AUTOCAST[self.precision], cache_enabled=False)
         return self._casts.forward_context()
 
-    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         assert self._training is not None
         self._training[0].backward(tensor)
         self._has_gradients = True

@@ -52,6 +52,11 @@ class ZeroStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         if self.root_device.type not in ("cpu", "cuda"):
             raise ConfigError(f"zero runs on cuda and on cpu, but the device is {self.root_device.type}.")
+        if self.root_device.index not in (None, self.local_rank):
+            raise ConfigError(
+                f"DeepSpeed puts local rank {self.local_rank} on GPU {self.local_rank}, but trainer.devices puts it on "
+                f"GPU {self.root_device.index}. Choose GPUs with CUDA_VISIBLE_DEVICES, and give their number."
+            )
         self._precision.device_type = self.root_device.type
         if self.world_size == 1 and not dist.is_initialized():
             backend = self._get_process_group_backend()
@@ -87,7 +92,7 @@ class ZeroStrategy(DDPStrategy):
         self._precision.convert_module(module)
         ranks = Ranks()
         with isolate_rng():  # the run must not depend on what importing DeepSpeed draws
-            self._engine = Engine(module, params, self._config, self.root_device)
+            self._engine = Engine(module, params, self._config, self.root_device, self.local_rank)
         self._weights = ShardedWeights(module, self._engine, ranks)
         if is_16_bit:
             self._weights.restore_precision(originals, self.root_device)
