@@ -1,0 +1,8 @@
+# The first of two stages: a GPT learns on short windows, which are cheap. stage2 goes on from its best weights.
+#   pl-train fit --config stage1
+base: quickstart
+run: {name: stage1, dir: runs/stage1}
+model:
+  init_args: {context: 64}
+data:
+  init_args: {context: 16, batch_size: 64}

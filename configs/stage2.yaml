@@ -1,0 +1,11 @@
+# The second stage: stage1's best weights, a new optimizer, and windows of the model's full length.
+# Then two ranks share the writing, and eval/predictions.jsonl has it in order.
+#   pl-train fit --config stage2
+#   pl-train predict --config runs/stage2 --trainer.devices 2
+base: stage1
+run: {name: stage2, dir: runs/stage2}
+weights: {path: runs/stage1}
+data:
+  init_args: {context: 64, batch_size: 16}
+optimizer:
+  init_args: {lr: 2.0e-3}

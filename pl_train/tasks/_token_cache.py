@@ -1,0 +1,139 @@
+"""Tokenizes a text or JSONL file once, a little at a time, into files that are then memory-mapped."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+from filelock import FileLock
+
+from pl_train.errors import ConfigError, suggest
+from pl_train.tasks._text import PYTHON_DOCS, open_text
+
+TOKEN = np.dtype("<u4")
+END = np.dtype("<i8")
+_FORMAT = 1
+_CHUNK = 1 << 16  # Characters that are tokenized at once.
+_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+def is_jsonl(path: str) -> bool:
+    return Path(path).suffix.lower() in {".jsonl", ".ndjson", ".json"}
+
+
+def _records(file: TextIO, path: str, field: str) -> Iterator[str]:
+    for number, line in enumerate(file, start=1):
+        if not line.strip():
+            continue
+        where = f"data.path: line {number} of '{path}'"
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ConfigError(
+                f"{where} is not JSON: {error.msg} (column {error.pos + 1}). JSONL has one whole object on each line."
+            ) from None
+        if not isinstance(record, dict):
+            raise ConfigError(f'{where} is not an object such as {{"{field}": "..."}}. JSONL has one on each line.')
+        if field not in record:
+            raise ConfigError(
+                f"{where} has no '{field}' (data.field), only {list(record)[:8]}.{suggest(field, record)}"
+            )
+        if not isinstance(text := record[field], str):
+            raise ConfigError(f"{where} has {json.dumps(text)[:40]} as its '{field}', which must be a string.")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ConfigError(f"{where} has half of a surrogate pair in its '{field}', which is not text.") from None
+        if text.strip():
+            yield text
+
+
+def _paragraphs(file: TextIO) -> Iterator[str]:
+    lines: list[str] = []
+    for line in file:
+        if line.strip():
+            lines.append(line)
+        elif lines:
+            yield "".join(lines).rstrip()
+            lines = []
+    if lines:
+        yield "".join(lines).rstrip()
+
+
+def _chunks(file: TextIO) -> Iterator[str]:
+    """Cut where a word ends, which is where tokenizers cut too."""
+    rest = ""
+    while more := file.read(_CHUNK):
+        text = rest + more
+        cut = found.end() if len(more) == _CHUNK and (found := _LAST_WORD_END.match(text)) else len(text)
+        yield text[:cut]
+        rest = text[cut:]
+    if rest:
+        yield rest
+
+
+def _groups(documents: Iterator[str]) -> Iterator[list[str]]:
+    group, characters = [], 0
+    for document in documents:
+        group.append(document)
+        characters += len(document)
+        if characters >= _CHUNK:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group
+
+
+def _write(folder: Path, path: str, tokenizer: Any, field: str, paragraphs: bool) -> None:
+    end_of_text = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    with open_text(path) as file, (folder / "tokens").open("wb") as tokens, (folder / "ends").open("wb") as ends:
+
+        def end_document() -> None:
+            ends.write(np.array(tokens.tell() // TOKEN.itemsize, END).tobytes())
+
+        if is_jsonl(path) or paragraphs:
+            for group in _groups(_records(file, path, field) if is_jsonl(path) else _paragraphs(file)):
+                for ids in tokenizer(group, verbose=False)["input_ids"]:
+                    tokens.write(np.array(ids if ids[-1:] == end_of_text else ids + end_of_text, TOKEN).tobytes())
+                    end_document()
+        else:
+            for chunk in _chunks(file):
+                ids = tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"]
+                tokens.write(np.array(ids, TOKEN).tobytes())
+            end_document()
+
+
+def cached_tokens(path: str, tokenizer: Any, field: str, paragraphs: bool, cache_dir: str | Path | None) -> Path:
+    """A folder with the files `tokens`, and `ends`: the place in those where each document stops."""
+    if cache_dir is None:
+        cache_dir = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pl-train", "tokens")
+    if path == PYTHON_DOCS:
+        with open_text(path) as file:
+            source: Any = file.read()
+    else:
+        status = Path(path).stat()  # Hashing the text itself would have every rank read all of it at every start.
+        source = [str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    key = json.dumps([_FORMAT, source, rules, tokenizer.eos_token_id, field, paragraphs])
+    folder = Path(cache_dir).expanduser() / hashlib.sha256(key.encode()).hexdigest()[:24]
+    if folder.is_dir():
+        return folder
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):  # One rank works, and the others wait for it.
+            if not folder.is_dir():
+                try:
+                    partial.mkdir(exist_ok=True)
+                    _write(partial, path, tokenizer, field, paragraphs)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot cache tokens in '{folder.parent}' ({error.strerror}). Set data.cache_dir.") from None
+    return folder
