@@ -79,6 +79,13 @@ class ZeroConfig:
     def stage(self) -> int:
         return self.values["zero_optimization.stage"]
 
+    def fit_to(self, parameters: int) -> None:
+        """Set the defaults that depend on the model's size."""
+        if self.stage == 3:
+            # DeepSpeed keeps up to a billion elements gathered, which for a smaller model is all of it.
+            for name in ("stage3_max_live_parameters", "stage3_max_reuse_distance"):
+                self.values.setdefault(f"zero_optimization.{name}", min(parameters // 8, 10**9))
+
     def as_json(self, **top_level: Any) -> dict[str, Any]:
         """The nested form that DeepSpeed reads."""
         tree: dict[str, Any] = {}

@@ -90,6 +90,7 @@ class ZeroStrategy(DDPStrategy):
         is_16_bit = self._config.precision in ("bf16-true", "16-true")
         originals = {param: param.data for param in params} if is_16_bit else {}
         self._precision.convert_module(module)
+        self._config.fit_to(sum(param.numel() for param in module.parameters()))
         ranks = Ranks()
         with isolate_rng():  # the run must not depend on what importing DeepSpeed draws
             self._engine = Engine(module, params, self._config, self.root_device, self.local_rank)
