@@ -68,7 +68,7 @@ class WarmupLinear(Warmup):
 
     Args:
         warmup_steps: Optimizer steps until the full learning rate.
-        min_lr: Where the group with the highest rate ends. The others keep their ratio to it.
+        min_lr: Where the optimizer's rate ends. Groups with other rates keep their ratio to it.
         total_steps: The schedule's length. By default, the run's.
     """
 
@@ -92,7 +92,7 @@ class WarmupStep(Warmup):
         warmup_steps: Optimizer steps until the full learning rate.
         milestones: Optimizer steps, or shares of the run's length when below 1.
         gamma: The factor at each milestone.
-        min_lr: The group with the highest rate falls no lower. The others keep their ratio to it.
+        min_lr: The optimizer's rate falls no lower. Groups with other rates keep their ratio to it.
         total_steps: The length that shares refer to. By default, the run's.
     """
 

@@ -1,0 +1,195 @@
+"""Checkpoint files: written whole or not at all, and read without running code."""
+
+import collections
+import dataclasses
+import datetime
+import enum
+import errno
+import os
+import pickle
+import shutil
+import sys
+import zipfile
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path, PosixPath, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from omegaconf import Container, OmegaConf
+
+from pl_train.errors import ConfigError, TrainingError
+from pl_train.rundir import refuse_newer, replacing, sync_folder
+from pl_train.secrets import Secrets
+
+KEY = "pl_train"  # all that we add to a Lightning checkpoint stands under it, as plain data
+HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+# Types that hold data and nothing else, which modules and callbacks put in their own state.
+DATA_TYPES: list[Any] = [
+    *(np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]),
+    *(getattr(np.dtypes, name) for name in np.dtypes.__all__ if name != "ObjectDType"),
+    *(Path, PosixPath, PurePosixPath, Namespace, datetime.timedelta, datetime.datetime, datetime.date),
+    *(collections.deque, collections.defaultdict, dict, list, int, float, range, slice, frozenset),
+]
+_DROPPED = object()
+
+
+class DamagedError(ConfigError):
+    """The file is not a whole checkpoint."""
+
+
+def ours(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return checkpoint.get(KEY, {})
+
+
+def load(path: Path, trusted: bool, lazily: bool = False) -> Any:
+    """The contents of `path`. `lazily` maps its tensors instead of reading them."""
+    if path.is_dir():
+        path = path / "meta.pt"  # all but the tensors of a sharded checkpoint
+    if not path.is_file():
+        raise ConfigError(f"There is no checkpoint at {path}.")
+    is_zip = zipfile.is_zipfile(path)
+    try:
+        enums, foreign = _foreign_types(path) if is_zip and not trusted else ([], [])
+        if foreign:
+            raise pickle.UnpicklingError(f"it holds {', '.join(foreign[:3])}")
+        allowed = [kind for kind in (*DATA_TYPES, *enums) if kind not in torch.serialization.get_safe_globals()]
+        with torch.serialization.safe_globals(allowed):
+            contents = torch.load(path, map_location="cpu", weights_only=not trusted, mmap=lazily and is_zip)
+    except PermissionError as error:
+        raise ConfigError(f"{path}: {error.strerror}.") from None
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (is_zip or "GLOBAL" in str(error)):
+            reason = str(error) if str(error).startswith("it holds") else "it holds more than tensors and plain data"
+            raise ConfigError(
+                f"{path} could run code if it were loaded: {reason}.\n"
+                "If you trust whoever made it, add `--weights_only false`."
+            ) from None
+        if trusted and isinstance(error, ImportError | AttributeError):
+            raise ConfigError(f"{path} needs code that is not here: {error}.") from None
+        raise DamagedError(f"{path} is damaged, or is not a checkpoint.") from error
+    if isinstance(contents, dict) and KEY in contents:
+        refuse_newer(contents[KEY].get("format", 1), path)
+    return contents
+
+
+def verify(path: Path) -> None:
+    """Check each tensor's checksum, which `torch.load` does not."""
+    try:
+        if path.is_file():
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise zipfile.BadZipFile
+    except PermissionError as error:
+        raise ConfigError(f"{path}: {error.strerror}.") from None
+    except Exception as error:
+        raise DamagedError(f"{path} is damaged.") from error
+
+
+def _foreign_types(path: Path) -> tuple[list[Any], list[str]]:
+    """What the file names beyond data types: the enums that are already imported, and the names of all else."""
+    known = {f"{kind.__module__}.{kind.__qualname__}" for kind in DATA_TYPES}
+    enums, foreign = [], []
+    for name in sorted(set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - known):
+        module, _, attribute = name.rpartition(".")
+        kind = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
+        if isinstance(kind, enum.EnumType) and len(kind):
+            enums.append(kind)
+        else:
+            foreign.append(name)
+    return enums, foreign
+
+
+def plain(value: Any) -> Any:
+    """Hyperparameters in types that stock `weights_only` accepts. Objects, such as modules, are left out."""
+    if isinstance(value, Container):
+        return OmegaConf.to_container(value, resolve=False)
+    if isinstance(value, enum.Enum):
+        return value.name  # as a YAML file names it
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        names = vars(value) if isinstance(value, Namespace) else [field.name for field in dataclasses.fields(value)]
+        return plain({name: getattr(value, name) for name in names})
+    if isinstance(value, Mapping):
+        return {plain(name): kept for name, item in value.items() if (kept := plain(item)) is not _DROPPED}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [plain(item) for item in value]
+        return (
+            _DROPPED if any(item is _DROPPED for item in items) else tuple(items) if isinstance(value, tuple) else items
+        )
+    is_safe = type(value) in (str, int, float, bool, bytes, type(None), torch.Tensor, torch.dtype, torch.device)
+    return value if is_safe else _DROPPED
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    def __init__(self, secrets: Secrets, trusted: bool) -> None:
+        super().__init__()
+        self.secrets, self.trusted = secrets, trusted
+        self._warned = trusted
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        checkpoint = {name: value for name, value in checkpoint.items() if not name.endswith("hparams_type")}
+        for name in HYPERPARAMETERS:
+            if name in checkpoint:
+                checkpoint[name] = self.secrets.mask(plain(checkpoint[name]))
+        if "://" in str(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        path = Path(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:
+            # torch reports a failed write as a RuntimeError of its own, with the OSError as its context.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError):
+                raise
+            raise cannot_write(path, cause) from None
+        if not self._warned and (foreign := _foreign_types(path)[1]):
+            self._warned = True
+            print(f"The checkpoint holds {', '.join(foreign[:3])}, so loading it will take `--weights_only false`.")
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        if "://" in str(path):
+            return super().load_checkpoint(path, weights_only=not self.trusted)
+        return load(Path(path), self.trusted or weights_only is False)
+
+
+def cannot_write(path: Path, error: OSError) -> TrainingError:
+    advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
+    return TrainingError(
+        f"Cannot write {path}: {error.strerror}. Earlier checkpoints are whole. {advice}, then run the same command."
+    )
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def rename(source: Path, target: Path) -> None:
+    if target.is_dir():
+        remove(target)
+    source.replace(target)
+    sync_folder(target.parent)
+
+
+def link(source: Path, target: Path) -> None:
+    """Give `source` the second name `target`, or copy it on a file system without hard links."""
+    if target.exists() and target.samefile(source):
+        return
+    partial = target.with_name(target.name + ".partial")
+    remove(partial)
+    try:
+        partial.hardlink_to(source)
+    except OSError:
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, partial)
+    rename(partial, target)

@@ -1,0 +1,64 @@
+"""Checkpoints without the frozen weights, which are built again on loading and checked against a checksum."""
+
+import zlib
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from pl_train.checkpoint.storage import KEY, ours
+from pl_train.errors import ConfigError
+from pl_train.internals.hooks import Hooks
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+class TrainableOnly(Hooks):
+    def __init__(self, leaves_out: bool, expected: list[str]) -> None:
+        """`expected` names what the checkpoint that will be loaded has left out."""
+        self.leaves_out, self.expected = leaves_out, set(expected)
+        self._base: dict[str, int] = {}
+        self._names: set[str] = set()
+        self._was_strict: bool | None = None
+
+    def on_model_ready(self, trainer: Trainer) -> None:
+        parameters = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
+        self._names = set(trainer.lightning_module.state_dict())
+        self._base = {
+            name: checksum(parameter)
+            for name, parameter in parameters.items()
+            if name in self.expected or (self.leaves_out and not parameter.requires_grad)
+        }
+
+    def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        left_out = ours(checkpoint).get("left_out")
+        if not left_out:
+            return
+        if changed := [name for name, saved in left_out.items() if self._base.get(name) != saved]:
+            raise ConfigError(
+                f"The checkpoint leaves out its frozen weights, and {len(changed)} of them are no longer the same "
+                f"({', '.join(changed[:3])}).\nRestore the pretrained weights, `weights` or the seed that it was made with."
+            )
+        module = trainer.lightning_module
+        if module.strict_loading and (odd := self._names ^ {*left_out, *checkpoint["state_dict"]}):
+            raise ConfigError(f"The checkpoint and the model differ in {', '.join(sorted(odd)[:5])}.")
+        self._was_strict, module.strict_loading = module.strict_loading, False
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._was_strict is not None:
+            pl_module.strict_loading, self._was_strict = self._was_strict, None
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if not self.leaves_out:
+            return
+        state, parameters = checkpoint["state_dict"], dict(pl_module.named_parameters(remove_duplicate=False))
+        # Compared, since a weight that was frozen at the start may have been trained since.
+        left_out = {
+            name: base
+            for name, base in self._base.items()
+            if name in state and (parameters[name].dtype == torch.int8 or checksum(state[name]) == base)
+        }
+        checkpoint["state_dict"] = {name: value for name, value in state.items() if name not in left_out}
+        checkpoint.setdefault(KEY, {})["left_out"] = left_out

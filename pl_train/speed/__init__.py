@@ -1,0 +1,1 @@
+"""Compiling, fused optimizers and throughput."""

@@ -1,0 +1,82 @@
+"""metrics.jsonl, and logged images."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import IO, Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from pl_train.checkpoint.storage import cannot_write
+
+
+class MetricsFile(Logger):
+    # A ModelCheckpoint of the user's that has no dirpath saves under <save_dir>/<name>/version_0, clear of ours.
+    name = "lightning_logs"
+    version = 0
+
+    def __init__(self, folder: Path, path: Path | None) -> None:
+        """Without a `path`, as in evaluation, only images are kept."""
+        super().__init__()
+        self.folder, self.path = folder, path
+        self._file: IO[bytes] | None = None
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.folder)
+
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_file": None}
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
+        if self.path is None:
+            return
+        row = {"step": step, "epoch": None} | {name: _number(value) for name, value in metrics.items()}
+        try:
+            self._file = self._file or self.path.open("ab", buffering=0)
+            self._file.write(json.dumps(row, default=str).encode() + b"\n")
+        except OSError as error:
+            raise cannot_write(self.path, error) from None
+
+    @rank_zero_only
+    def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
+        """Save PIL images as images/<key>-<step>.png. The signature is that of Lightning's WandbLogger."""
+        (self.folder / "images").mkdir(parents=True, exist_ok=True)
+        for number, image in enumerate(images):
+            parts = [re.sub(r"[^\w-]+", "_", key), step, number if len(images) > 1 else None]
+            image.save(self.folder / "images" / f"{'-'.join(str(part) for part in parts if part is not None)}.png")
+
+    def synced_size(self) -> int:
+        if self._file:
+            os.fsync(self._file.fileno())
+        return self.path.stat().st_size if self.path and self.path.exists() else 0
+
+    def cut_back(self, size: int) -> None:
+        """Drop the rows after `size` bytes, which a resumed run is about to log again."""
+        assert self.path
+        with self.path.open("a+b") as file:
+            end = file.truncate(min(size, file.seek(0, os.SEEK_END)))
+            file.seek(max(0, end - 1))
+            if file.read(1) not in (b"", b"\n"):
+                file.write(b"\n")
+
+    def finalize(self, status: str) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+
+def _number(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,75 @@
+import json
+import sys
+from pathlib import Path
+
+import torch
+import yaml
+
+
+def write_config(folder, name="config.yaml", model=None, data=None, trainer=None, **more):
+    """A config for tests/toy.py. `model` and `data` are init_args, or whole specs."""
+
+    def spec(default, given):
+        return given if given and "class_path" in given else {"class_path": default, "init_args": given or {}}
+
+    values = {"seed_everything": 7, "model": spec("toy.Net", model), "data": spec("toy.Data", data)}
+    values |= {"trainer": {"accelerator": "cpu", "max_epochs": 3, "log_every_n_steps": 2, **(trainer or {})}, **more}
+    (folder / name).write_text(yaml.safe_dump(values))
+    return name
+
+
+def checkpoint(run, name="last"):
+    return torch.load(Path(run) / "checkpoints" / f"{name}.ckpt", weights_only=True)
+
+
+def weights(run, name="last"):
+    return checkpoint(run, name)["state_dict"]
+
+
+def rows(run):
+    """metrics.jsonl, timings aside."""
+    lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
+    return [{name: value for name, value in json.loads(line).items() if not name.startswith("time/")} for line in lines]
+
+
+def column(run, name):
+    return [row[name] for row in rows(run) if name in row]
+
+
+def summary(run):
+    return json.loads((Path(run) / "summary.json").read_text())
+
+
+def assert_same_weights(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def assert_same_run(first, second):
+    assert_same_weights(weights(first), weights(second))
+    assert rows(first) == rows(second)
+    assert summary(first)["best"] == summary(second)["best"]
+    if summary(first)["best"]:
+        assert_same_weights(weights(first, "best"), weights(second, "best"))
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def stock_weights(cli, config):
+    """What LightningCLI makes of `config`. Its ranks are forked, which changes no arithmetic."""
+
+    def fit():
+        from lightning.pytorch.cli import LightningCLI
+
+        sys.path.insert(0, ".")
+        devices = yaml.safe_load(Path(config).read_text())["trainer"].get("devices", 1)
+        launcher = ["--trainer.strategy=ddp_fork"] if devices > 1 else []
+        stock = LightningCLI(
+            args=["fit", "--config", config, "--trainer.logger=false", *launcher], save_config_callback=None
+        )
+        torch.save(stock.model.state_dict(), "stock.pt")
+
+    cli.fork(fit, env={"GLOO_SOCKET_IFNAME": "lo"}).wait().ok()
+    return torch.load(cli.cwd / "stock.pt")
