@@ -32,14 +32,15 @@ from pl_train.distributed.team import Team
 from pl_train.errors import Stopped
 from pl_train.internals.trainer import Trainer, set_rank
 from pl_train.isolation import isolated
-from pl_train.optim.assembly import Editor, Optimizers
+from pl_train.optim.assembly import Optimizers
 from pl_train.optim.eightbit import EightBit
 from pl_train.optim.ema import Ema, TrainedWeights
 from pl_train.optim.groups import Params
 from pl_train.optim.guard import Guard
 from pl_train.plan import uses_zero
 from pl_train.rundir import write_text
-from pl_train.speed.compiling import ActivationCheckpointing, Speed
+from pl_train.speed.compiling import ActivationCheckpointing
+from pl_train.speed.features import speed_features
 from pl_train.speed.throughput import Throughput
 from pl_train.tracking.metrics_file import MetricsFile
 from pl_train.tracking.notebook import LiveCurves
@@ -95,7 +96,7 @@ class Job:
                     slurm.requeue()
                 raise
 
-    def _build(self, ckpt_path: Path | None) -> tuple[dict[str, Any], list[Callback], list[Editor]]:
+    def _build(self, ckpt_path: Path | None) -> tuple[dict[str, Any], list[Callback]]:
         """Seed, build the user's objects, and return the Trainer's arguments and the features that shape the model."""
         settings, facts = self.config.settings, self.facts
         checkpoint = peek(ckpt_path, settings.trusted) if ckpt_path else {}
@@ -103,11 +104,9 @@ class Job:
         left_out = list(self.saved.get("left_out", ()))
         params = Params(settings.params, self.is_fit, facts)
         shaping: list[Callback] = []
-        editors: list[Editor] = [params.regroup]
         eight_bit = EightBit(settings.bitsandbytes, self.is_fit, facts) if settings.bitsandbytes else None
         if eight_bit:
             shaping.append(eight_bit.embeddings)
-            editors.append(eight_bit.swap_optimizers)
             self.stack.enter_context(eight_bit.watching_loads())
         if settings.weights and (not ckpt_path or left_out):
             shaping.append(StartingWeights(settings.weights, settings.trusted, facts))
@@ -126,7 +125,7 @@ class Job:
             arguments |= building.debug_limits(arguments)
             shaping.append(building.NoWorkers())
             facts["debug"] = f"{building.DEBUG_BATCHES} batches of each stage, no workers, no wandb"
-        return arguments, shaping, editors
+        return arguments, shaping
 
     def _make_trainer(self, arguments: dict[str, Any], callbacks: list[Callback], metrics: MetricsFile) -> None:
         config, settings, team = self.config, self.config.settings, self.team
@@ -162,24 +161,30 @@ class Job:
                 wandb_logger(settings.wandb, self.folder, run_id, defaults, values, team.rank)
             )
             self.trainer.loggers = [*loggers, logger, metrics]
-            self.facts["wandb"] = (team.rank == 0 and logger.experiment.url) or f"offline, in {self.folder / 'wandb'}"
+            self.facts["wandb"] = (
+                f"offline, in {self.folder / 'wandb'}"
+                if team.rank or logger.experiment.offline
+                else logger.experiment.url
+            )
         self.stack.enter_context(building.process_group(self.trainer, team))
 
     def _fit(self) -> None:
         config, settings, start, team, facts = self.config, self.config.settings, self.start, self.team, self.facts
         values = config.settled(start.run_dir.path, start.seed)
         self.terminal.log(f"--- config ---\n{config.to_yaml(values)}---\n")
-        arguments, callbacks, editors = self._build(start.ckpt_path)
+        arguments, callbacks = self._build(start.ckpt_path)
         if start.ckpt_path:
             print_block({"resuming": f"from step {self.first_step:,}, {start.ckpt_path}"})
             if not self.saved.get("position"):
                 print("This resume is not bit-exact: the checkpoint has no record of the data and the random state.")
 
-        for wrapper in self._forward_wrappers(editors):
-            self.stack.callback(wrapper.unwrap)
-            callbacks.append(wrapper)
+        if settings.activation_checkpointing:
+            callbacks.append(ActivationCheckpointing(settings.activation_checkpointing, facts))
+        callbacks += speed_features(
+            settings.speed, settings.distributed, settings.zero is not None, self.folder, self.saved, team, facts
+        )
         optimizer, scheduler = (_spec(self.built.get(key), values[key]) for key in ("optimizer", "lr_scheduler"))
-        optimizers = Optimizers(optimizer, scheduler, settings.checkpoint.monitor or "val_loss", editors, facts)
+        optimizers = Optimizers(optimizer, scheduler, settings.checkpoint.monitor or "val_loss", facts)
         self.stack.enter_context(optimizers.installed_on(self.model))
         resume = Resume(start, self.saved, config.secrets.mask(values), team, settings.checkpoint.replay)
         guard, throughput = Guard(settings.guard, team), Throughput()
@@ -215,19 +220,9 @@ class Job:
         if team.rank == 0:
             print_block(record.closing_facts() | best_of(start.run_dir.read_summary()) | self._next_command())
 
-    def _forward_wrappers(self, editors: list[Editor]) -> list[Any]:
-        settings, wrappers = self.config.settings, []
-        if settings.activation_checkpointing:
-            wrappers.append(ActivationCheckpointing(settings.activation_checkpointing, self.facts))
-        if settings.speed:
-            speed = Speed(settings.speed, self.folder / "compiled", settings.zero is not None, self.facts)
-            editors.append(speed.fuse)
-            wrappers.append(speed)  # type: ignore[arg-type]
-        return wrappers
-
     def _evaluate(self) -> Any:
         settings = self.config.settings
-        arguments, callbacks, _ = self._build(self.start.ckpt_path)
+        arguments, callbacks = self._build(self.start.ckpt_path)
         predictions = Predictions(settings.prediction, self.folder, self.config.masked, self.team)
         callbacks += [predictions] if self.command == "predict" else []
         arguments |= {"enable_checkpointing": building.has_own_checkpoints(arguments)}
@@ -254,7 +249,7 @@ class Job:
     def load_model(self, ckpt_path: Path | None) -> None:
         """Build the model and give it its weights, in this process alone, and run nothing."""
         with ExitStack() as self.stack:
-            arguments, callbacks, _ = self._build(ckpt_path)
+            arguments, callbacks = self._build(ckpt_path)
             plain = {"strategy": "auto", "accelerator": "cpu", "logger": False, "callbacks": None, "plugins": None}
             plain |= {"enable_checkpointing": False, "precision": None, "sync_batchnorm": False}
             self.trainer = building.make_trainer(self.config, arguments | plain, self.team.layout, callbacks)

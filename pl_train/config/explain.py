@@ -79,7 +79,8 @@ def explain(message: str, layers: Layers, known: list[str]) -> tuple[Key, Config
         problem = f"{classes[-1] + ' needs' if classes else 'missing'} a value for {required[1]}."
     else:
         problem = _wrong_value(message[message.rfind("Parser key") :] if parts else message)
-    return key, ConfigError(": ".join(filter(None, [layers.origin(key), ".".join(key), problem])))
+    origin, name = layers.origin(key), ".".join(key)
+    return key, ConfigError(": ".join(filter(None, [origin, name * (origin != f"--{name}"), problem])))
 
 
 def _up_to_first_unknown(parts: list[str], known: list[str]) -> list[str]:
@@ -98,7 +99,7 @@ def _wrong_value(message: str) -> str:
     given = re.search(r"(?:Given|Got) value: (.*)", message)
     if not (wanted and given):
         return " ".join(re.sub(r'Parser key "[^"]*":', "", message).split())[:400]
-    types = re.sub(r"<class '([^']*)'>|Literal\[([^]]*)\]", r"\1\2", wanted[1])
+    types = re.sub(r"<class '([^']*)'>|(?:typing\.)?Literal\[([^]]*)\]", r"\1\2", wanted[1])
     types = re.sub(r"\b(?:[a-z_]+\.)+(?=[A-Za-z'])", "", types).replace("NoneType", "null")
     hint = suggest(given[1], re.findall(r"'([^']*)'", types))
     return f"expected {types}, but got {given[1][:80]!r}.{hint}"

@@ -18,7 +18,7 @@ from pl_train.optim.ema import EmaSettings
 from pl_train.optim.groups import ParamsSettings
 from pl_train.optim.guard import GuardSettings
 from pl_train.rundir import RunSettings
-from pl_train.speed.compiling import SpeedSettings
+from pl_train.speed.features import SpeedSettings
 from pl_train.tracking.wandb_logger import WandbSettings
 
 LIGHTNING_KEYS = ("seed_everything", "model", "data", "trainer", "optimizer", "lr_scheduler")

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -37,6 +37,9 @@ class Filler:
 class Hooks(Callback):
     def on_model_ready(self, trainer: Trainer) -> None:
         """After `configure_model`; before a checkpoint is loaded and before the strategy takes the model."""
+
+    def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
+        """Change the new optimizers in place, so that whatever holds one, such as a scheduler, stays attached."""
 
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Before anything has been restored from `checkpoint`, which may be changed."""

@@ -1,7 +1,7 @@
 """Builds the optimizers and schedules, from the config or from the module, and hands them to other features."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,13 +14,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pl_train.checkpoint.storage import KEY, ours, plain
 from pl_train.errors import ConfigError
-from pl_train.internals.hooks import Hooks
+from pl_train.internals.hooks import Hooks, hooks
 from pl_train.internals.trainer import unpack_optimizers, unscale_before_clipping
 from pl_train.optim.schedules import Warmup, scheduling_for
 
 Spec = dict[str, Any]  # class_path and init_args
-# Changes the optimizers in place, so that whatever holds one, such as a scheduler, stays attached to it.
-Editor = Callable[[LightningModule, list[Optimizer], list[Any]], None]
 
 
 class Optimizers(Hooks):
@@ -29,11 +27,10 @@ class Optimizers(Hooks):
         optimizer: Spec | None,
         scheduler: Spec | None,
         monitor: str,
-        editors: Sequence[Editor],
         facts: dict[str, str],
     ) -> None:
         self.optimizer, self.scheduler, self.monitor = optimizer, scheduler, monitor
-        self.editors, self.facts = editors, facts
+        self.facts = facts
         self.built: list[dict[str, Any]] = []  # each optimizer's class and groups, before any state is restored
         self._rates: dict[str, Any] = {}
         self._unstepped: list[dict[str, Any]] = []
@@ -68,7 +65,7 @@ class Optimizers(Hooks):
         for each in schedulers:
             if isinstance(each["scheduler"], Warmup):
                 each.setdefault("interval", "step")
-        for edit in self.editors:
+        for edit in hooks(module.trainer, "edit_optimizers"):
             edit(module, optimizers, [each["scheduler"] for each in schedulers])
         trainer = module.trainer
         if getattr(trainer.precision_plugin, "scaler", None) and trainer.gradient_clip_val:

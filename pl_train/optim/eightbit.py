@@ -121,7 +121,7 @@ class EightBit(Hooks):
             self._done.append(f"{len(layers)} frozen linear layer{'s' * (len(layers) > 1)} in int8")
         self._report()
 
-    def swap_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
+    def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         tables = [table.weight for table in self._tables]
         swaps, obstacles = [], []
         for optimizer in optimizers:

@@ -115,7 +115,7 @@ class Params(Hooks):
         if woken:
             self.facts["train mode"] = f"{', '.join(woken)} (came in eval mode; freeze a model to keep it there)"
 
-    def regroup(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
+    def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         settings = self.settings
         if not (settings.groups or settings.layer_decay or not settings.decay_biases_and_norms):
             return

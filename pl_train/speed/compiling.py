@@ -4,7 +4,6 @@ import inspect
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,21 +19,6 @@ from pl_train.errors import ConfigError, suggest
 from pl_train.internals.hooks import Hooks
 
 
-@dataclass
-class SpeedSettings:
-    """A part that is left unset is on wherever it applies; one that is set and cannot apply is an error.
-
-    Args:
-        compile: Run `torch.compile` on each child of the module.
-        fused: Use the optimizer's fused kernel.
-        tf32: Let float32 matrix products on a GPU use TensorFloat-32.
-    """
-
-    compile: bool | None = None
-    fused: bool | None = None
-    tf32: bool | None = None
-
-
 class ForwardWrapper(Hooks):
     def __init__(self) -> None:
         self._wrapped: list[tuple[nn.Module, Any]] = []
@@ -43,7 +27,10 @@ class ForwardWrapper(Hooks):
         self._wrapped.append((module, vars(module).get("forward")))
         vars(module)["forward"] = wrapper(module.forward)
 
-    def unwrap(self) -> None:
+    def on_exception(self, *_: Any) -> None:
+        self.teardown()
+
+    def teardown(self, *_: Any, **__: Any) -> None:
         while self._wrapped:
             module, before = self._wrapped.pop()
             del vars(module)["forward"]
@@ -76,7 +63,7 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class Speed(ForwardWrapper):
-    def __init__(self, settings: SpeedSettings, cache: Path | None, has_zero: bool, facts: dict[str, str]) -> None:
+    def __init__(self, settings: Any, cache: Path | None, has_zero: bool, facts: dict[str, str]) -> None:
         super().__init__()
         self.settings, self.cache, self.has_zero, self.facts = settings, cache, has_zero, facts
         self._outcomes: dict[str, str | None] = {}  # why each part that was wanted is off
@@ -112,7 +99,7 @@ class Speed(ForwardWrapper):
             return "there is no C++ compiler"
         return None
 
-    def fuse(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
+    def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         fusable = [each for each in optimizers if "fused" in inspect.signature(type(each)).parameters]
         obstacle = None if fusable else f"{type(optimizers[0]).__name__} has no fused kernel"
         if any(getattr(child, "sparse", False) is True for child in module.modules()):
