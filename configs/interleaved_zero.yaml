@@ -18,7 +18,10 @@ data:
         init_args: {path: "builtin:digits", size: 8, batch_size: 32}
     ratios: {text: 2, images: 1}
     steps_per_epoch: 300
-zero: {stage: 2}
+zero:
+  stage: 2
+  # Each kind of step leaves the other's parameters unused. That is safe here, since all ranks take the same kind.
+  config: {zero_optimization: {ignore_unused_parameters: true}}
 optimizer:
   class_path: torch.optim.AdamW
   init_args: {lr: 2.0e-3, betas: [0.9, 0.99], weight_decay: 0.1}
