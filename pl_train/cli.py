@@ -1,30 +1,18 @@
 """Arguments in, exit status out. torch is imported only by the commands that need it."""
 
+import os
 import shlex
 import signal
 import sys
 import traceback
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
 import pl_train
+from pl_train.commands import helping
+from pl_train.commands.helping import COMMANDS
 from pl_train.errors import ConfigError, Stopped, TrainingError, suggest
-
-COMMANDS = {
-    "fit": "Train: start, resume exactly, or say that the run is finished.",
-    "validate": "Evaluate the run's best checkpoint on the validation data.",
-    "test": "Evaluate it on the test data.",
-    "predict": "Write its predictions, one line a sample.",
-    "export": "Write its weights to one safetensors file: --out FILE.",
-    "report": "Compare runs: report DIR... [--out FILE.html].",
-}
-USAGE = """usage: pl-train COMMAND --config FILE|RUN|RECIPE [--key value ...]
-
-Trains a plain LightningModule from a LightningCLI YAML file.
-
-{commands}
-
-Try `pl-train fit --config quickstart`. `pl-train fit --help` lists the keys."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,55 +40,73 @@ def _dispatch(arguments: list[str]) -> int:
         arguments = arguments[1 if "=" in arguments[0] else 2 :]
     command, *rest = arguments or ["--help"]
     if command in ("--help", "-h"):
-        print(USAGE.format(commands="\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())))
+        print(helping.overview())
     elif command == "--version":
         print(f"pl-train {pl_train.__version__}")
-    elif command == "report":
-        _report(rest)
+    elif command.partition("=")[0] == "--print_completion":
+        from pl_train.commands.completion import shell_script
+
+        print(shell_script(command.partition("=")[2] or " ".join(rest)))
+    elif command in ("report", "init"):
+        _on_folders(command, rest)
     elif command in COMMANDS:
-        return _run(command, rest, command_line)
+        return _on_config(command, rest, command_line)
     else:
         raise ConfigError(f"unknown command '{command}'.{suggest(command, COMMANDS)}\nCommands: {', '.join(COMMANDS)}")
     return 0
 
 
-def _report(arguments: list[str]) -> None:
-    import argparse
+def _on_folders(command: str, arguments: list[str]) -> None:
+    parser = ArgumentParser(f"pl-train {command}", description=COMMANDS[command])
+    parser.add_argument("folders", nargs="+" if command == "report" else 1, type=Path, metavar="DIR")
+    if command == "report":
+        from pl_train.tracking.report import report
 
-    from pl_train.tracking.report import report
+        parser.add_argument("--out", type=Path, metavar="FILE.html", help="also write a page with the curves")
+        options = parser.parse_args(arguments)
+        report(options.folders, options.out)
+    else:
+        from pl_train.commands.init import init
 
-    parser = argparse.ArgumentParser("pl-train report", description="Finds the runs under folders and compares them.")
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    parser.add_argument("--out", type=Path, metavar="FILE.html", help="also write a page with the curves")
-    options = parser.parse_args(arguments)
-    report(options.folders, options.out)
+        init(parser.parse_args(arguments).folders[0])
 
 
-def _run(command: str, arguments: list[str], command_line: str) -> int:
+def _on_config(command: str, arguments: list[str], command_line: str) -> int:
+    from pl_train.commands import grid
     from pl_train.config import flags, layers
 
     configs, overrides = flags.split(arguments)
-    if topics := [(name, value) for name, value in overrides if name == "help" or name.endswith(".help")]:
-        from pl_train.config import helping
-
-        print(helping.help_for(command, *topics[0]))
+    if flags.take(overrides, "help"):
+        print(helping.for_command(command))
         return 0
-    prints_config, out = (
-        flags.take(overrides, "print_config"),
-        flags.take(overrides, "out") if command == "export" else [],
-    )
-    if command == "export" and not out and not prints_config:
-        raise ConfigError("export needs `--out FILE.safetensors`.")
-    layers.Layers(configs, overrides)  # a missing or broken file is told at once, before torch has loaded
+    topics = {name: flags.take(overrides, name)[-1] for name in dict(overrides) if name.endswith(".help")}
+    printing = flags.take(overrides, "print_config")
+    out = flags.take(overrides, "out") if command == "export" else []
+    axes = flags.take(overrides, "grid") if command == "sweep" else []
+    values = layers.Layers(configs, overrides).values  # a missing or broken file is told before torch has loaded
 
-    run = pl_train.Run(configs, overrides)
-    run._command_line = command_line
-    if prints_config:
-        print(run._config.to_yaml(run._config.values), end="")
+    if topics:
+        for name, value in topics.items():
+            print(helping.for_key(name.removesuffix(".help"), None if value == "true" else value, values))
+    elif printing:
+        print(helping.printed_config(pl_train.Run(configs, overrides)._config, printing[-1]), end="")
+    elif command == "check":
+        from pl_train.commands.check import check
+
+        return check(configs, overrides)
+    elif command == "sweep":
+        points = grid.read(axes, [name for name, _ in overrides])
+        from pl_train.commands.sweep import sweep  # only now, as it imports torch
+
+        return sweep(configs, overrides, points, command_line)
     elif command == "export":
-        run.export(out[-1])
-    elif command == "fit":
-        run._fit(())
+        if not out:
+            raise ConfigError("export needs `--out FILE.safetensors`.")
+        pl_train.Run(configs, overrides).export(out[-1])
     else:
-        getattr(run, command)()
+        # `wandb agent` learns nothing from a run that does not log to it.
+        wants_wandb = command == "fit" and "WANDB_SWEEP_ID" in os.environ and "WandbLogger" not in str(values)
+        run = pl_train.Run([{"wandb": True}, *configs] if wants_wandb else configs, overrides)
+        run._command_line = command_line
+        run._fit(()) if command == "fit" else getattr(run, command)()
     return 0

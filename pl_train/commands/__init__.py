@@ -1,0 +1,1 @@
+"""The commands around a run: help, init, check and sweep."""

@@ -1,0 +1,204 @@
+"""`pl-train check`: rehearses a config, and says what is wrong and what to do about it."""
+
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pl_train.checkpoint.signals import StopRequest, handling
+from pl_train.commands import estimate
+from pl_train.commands.apart import SIGNALS, Crashed, refuse_launcher
+from pl_train.commands.rehearsal import Rehearsal, Seen
+from pl_train.errors import ConfigError, TrainingError
+
+KEEP_STATE = (
+    "Make it a buffer, or save it in on_save_checkpoint and restore it in on_load_checkpoint (in a callback or a data "
+    "module, in state_dict and load_state_dict)."
+)
+
+
+def check(configs: Sequence[str], overrides: Sequence[tuple[str, Any]]) -> int:
+    refuse_launcher("check")
+    with handling(SIGNALS, StopRequest(None)), tempfile.TemporaryDirectory(prefix="pl-train-check-") as scratch:
+        checker = Checker(Rehearsal(configs, overrides, Path(scratch)))
+        checker.run()
+    faults = checker.faults
+    print(f"\nFound {faults} fault{'s' * (faults > 1)}." if faults else "\nFound no fault.")
+    return int(bool(faults))
+
+
+class Checker:
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self.rehearsal, self.real, self.ranks = rehearsal, rehearsal.stand_in.real, rehearsal.stand_in.ranks
+        self.faults = 0
+
+    def say(self, verdict: str, topic: str, *lines: str) -> None:
+        self.faults += verdict == "FAULT"
+        text = re.sub(re.escape(str(self.rehearsal.scratch)) + r"(/\w+)?", "RUN", "\n".join(lines))
+        print(f"{verdict:<6} {topic:<11} " + text.replace("\n", "\n" + " " * 19), flush=True)
+
+    def run(self) -> None:
+        for note in self.rehearsal.stand_in.notes:
+            self.say("note", "config", note)
+        can_save = self.real["trainer"]["enable_checkpointing"] is not False
+        if not (timed := self._fit("timed", self.rehearsal.timed)):
+            return
+        instead = f", in place of the config's {self.ranks} ranks" if timed["ranks"] != self.ranks else ""
+        self.say("ok", "fit", f"{timed['steps']} steps on {timed['ranks']} x {timed['device']}{instead}")
+        if not (whole := self._fit("whole", lambda: self.rehearsal.traced("whole", timed["accumulation"]))):
+            return
+        self._loss(timed, whole)
+        self._gradients(whole)
+        self._monitor(whole, can_save)
+        for stage in timed["stages"]:
+            self._evaluate(stage)
+        self.rehearsal.clear("whole")
+        if can_save:
+            self._resume(timed, whole)
+        else:
+            self.say("note", "checkpoint", "trainer.enable_checkpointing is false, so this run cannot be resumed.")
+        has_global_batch = bool(self.real["distributed"]["global_batch_size"])
+        self.say("", "time", estimate.time(self.real["trainer"], self.ranks, has_global_batch, whole | timed))
+        self.say("", "memory", estimate.memory(timed))
+        if can_save:
+            self.say("", "disk", estimate.disk(timed["checkpoint_bytes"], self.real["checkpoint"]["keep_best"]))
+
+    def _fit(self, name: str, fit: Callable[[], Seen]) -> Seen | None:
+        try:
+            return fit()
+        except (ConfigError, TrainingError) as error:
+            seen = self.rehearsal.seen()
+            if str(error).startswith("checkpoint.monitor") and not self.rehearsal.changes:
+                self.say("FAULT", "monitor", str(error), "Log it with self.log, or name one of those.")
+                self.rehearsal.changes["checkpoint.monitor"] = None  # and look for the other faults
+                self.rehearsal.clear(name)
+                return self._fit(name, fit)
+            if isinstance(error, ConfigError) and name == "timed" and not seen.get("batches"):
+                raise
+            if seen.get("bad_losses") and not isinstance(error, Crashed):
+                self._loss(seen)
+            else:
+                self.say("FAULT", "fit", _without_our_frames(error))
+            return None
+
+    def _loss(self, *runs: Seen) -> None:
+        advice = "Look for NaN in the data, a log or a division of 0, or too high a learning rate. "
+        advice += "--trainer.detect_anomaly true finds the operation."
+        if steps := next((each["bad_losses"] for each in runs if each["bad_losses"]), None):
+            self.say("FAULT", "loss", f"not finite at step {_some(map(str, dict.fromkeys(steps)))}.", advice)
+        elif any(each["skipped"] for each in runs):
+            self.say("FAULT", "loss", "finite, but a gradient is not, so its step was skipped.", advice)
+        else:
+            self.say("ok", "loss", "finite, as are the gradients")
+
+    def _gradients(self, seen: Seen) -> None:
+        never, sometimes = seen["never_reached"], seen["sometimes_reached"]
+        strategy = str(self.real["trainer"]["strategy"])
+        is_allowed = bool(re.search(r"find_unused_parameters(_true|': True|$)", strategy))
+        allow = "set trainer.strategy to ddp_find_unused_parameters_true."
+        if never:
+            advice = (
+                [] if is_allowed else [f"They would stop DDP. Use them, freeze them with params.freeze, or {allow}"]
+            )
+            self.say("note" if is_allowed else "FAULT", "gradients", f"none for {_some(never)}.", *advice)
+        if sometimes and not is_allowed:
+            problem = f"only in some steps for {_some(sometimes)}."
+            self.say("FAULT" if self.ranks > 1 else "note", "gradients", problem, f"For DDP, {allow}")
+        if not seen["reached"]:
+            self.say("note", "gradients", "none were seen. Does training_step return its loss?")
+        elif not never and not sometimes:
+            self.say("ok", "gradients", f"each of the {seen['reached']} trainable tensors gets one")
+
+    def _monitor(self, seen: Seen, can_save: bool) -> None:
+        if self.rehearsal.changes or not can_save:
+            return
+        monitor = self.real["checkpoint"]["monitor"] or "val_loss"
+        if monitor in seen["logged"]:
+            self.say("ok", "monitor", f"{monitor} is logged")
+        else:
+            choice = f"For one, set checkpoint.monitor. Logged: {_some(seen['logged']) or 'nothing'}."
+            self.say("note", "monitor", f"{monitor} is not logged, so there will be no best.ckpt.", choice)
+
+    def _evaluate(self, stage: str) -> None:
+        try:
+            metrics = self.rehearsal.evaluate("whole", stage)
+        except (ConfigError, TrainingError) as error:
+            self.say("FAULT", stage, _without_our_frames(error))
+            return
+        bad = [name for name, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)]
+        if losses := [name for name in bad if "loss" in name or name == self.real["checkpoint"]["monitor"]]:
+            self.say("FAULT", stage, f"{_some(losses)} is not finite. Look at this stage's data and its step.")
+        elif bad:  # such as the accuracy of a class that a few batches lack
+            self.say("note", stage, f"{_some(bad)} is not finite after a few batches.")
+        else:
+            self.say("ok", stage, f"logs {_some(metrics)}" if metrics else "runs")
+
+    def _resume(self, timed: Seen, whole: Seen) -> None:
+        try:
+            before = self.rehearsal.traced("parts", timed["accumulation"], may_stop=True)
+            after = self.rehearsal.traced("parts", timed["accumulation"])
+        except (ConfigError, TrainingError) as error:
+            self.say("FAULT", "checkpoint", "stopping and resuming failed:", _without_our_frames(error))
+            return
+        if not after.get("trace"):
+            self.say("note", "resume", "not tried: the run ends before its second epoch has a step to spare.")
+            return
+        self.say("ok", "checkpoint", "saves and opens")
+        self._compare(whole["trace"], before["trace"], after["trace"], timed["device"])
+
+    def _compare(self, whole: list[Seen], before: list[Seen], after: list[Seen], device: str) -> None:
+        parts = [*before, *after]
+        pairs = list(zip(whole, parts, strict=False))
+        differs = [(ours["batch"], ours["result"]) != (theirs["batch"], theirs["result"]) for ours, theirs in pairs]
+        first = differs.index(True) if any(differs) else len(pairs)
+        # What differs between two fresh starts, such as a clock, is no sign of a lost state.
+        noise = {name for pair in pairs[: len(before)] for name in _changed(*pair)}
+        lost = [name for pair in pairs[len(before) : first + 1] for name in _changed(*pair) if name not in noise]
+        stop = after[0]["step"]
+        if first == len(whole) == len(parts):
+            self.say("ok", "resume", f"exact: stopped at step {stop}, it goes on to the same weights")
+            if own := [name for name in lost if not name.startswith("the global")]:
+                problem = f"{_some(dict.fromkeys(own))} is not restored, which changed nothing in these steps."
+                self.say("note", "resume", problem, f"If training depends on it later: {KEEP_STATE}")
+            return
+        is_batch = first < len(pairs) and whole[first]["batch"] != parts[first]["batch"]
+        if first < min(len(before), len(pairs)):
+            suspects = _some(_changed(*pairs[first]))
+            problem = f"two runs from one seed part at step {whole[first]['step']}, so no resume can be exact."
+            cause = f"What differs: {suspects}." if suspects else "The batches differ." if is_batch else ""
+            advice = (
+                "Look for a generator without a seed, a clock, a set's order, or a kernel that is not deterministic."
+            )
+            verdict = "FAULT" if device == "cpu" or is_batch else "note"
+            self.say(verdict, "resume", problem, f"{cause} {advice}".strip())
+            return
+        if lost:
+            cause = f"What differs: {_some(dict.fromkeys(lost))}.\n{KEEP_STATE}"
+        elif is_batch:
+            cause = "The batches differ. Look for state that the data set or its sampler keeps from epoch to epoch."
+        else:
+            cause = (
+                "The batches and random streams are the same. Look for state in the optimizer, a global or a closure."
+            )
+        self.say("FAULT", "resume", f"not exact: stopped at step {stop}, it goes on to other weights.", cause)
+
+
+def _changed(ours: Seen, theirs: Seen) -> list[str]:
+    ours, theirs = ours["state"], theirs["state"]
+    return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+
+
+def _some(names: Iterable[str], most: int = 6) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _without_our_frames(error: Exception) -> str:
+    """A traceback from where it leaves pl-train and Lightning for the last time."""
+    text = str(error)
+    frames = list(re.finditer(r'^  File "(.*)", line', text, re.MULTILINE)) if isinstance(error, Crashed) else []
+    own = [each for each in frames if not re.search(r"site-packages|/pl_train/|/lib/python|^<", each[1])]
+    start = own[0] if own else frames[-1] if frames else None
+    return f"Traceback (most recent call last):\n{text[start.start() :]}" if start else text

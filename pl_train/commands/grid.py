@@ -1,0 +1,78 @@
+"""`--grid KEY=A,B` flags, turned into named points."""
+
+import itertools
+import math
+import re
+import zlib
+from collections.abc import Sequence
+
+from pl_train.config.layers import Flag
+from pl_train.errors import ConfigError
+
+MAX_POINTS = 10_000
+LONGEST_VALUE = 32
+LONGEST_NAME = 200
+
+Point = list[tuple[str, Flag]]
+
+
+def read(texts: Sequence[str], fixed: Sequence[str]) -> dict[str, list[str]]:
+    """Each key's values. `fixed` lists the keys that other flags set."""
+    if not texts:
+        raise ConfigError("sweep needs a grid, such as `--grid optimizer.lr=1e-3,1e-2`.")
+    grid: dict[str, list[str]] = {}
+    for text in texts:
+        key, _, listed = (part.strip() for part in text.partition("="))
+        values = _split(listed)
+        if not re.fullmatch(r"[\w.+]+", key) or not values:
+            raise ConfigError(f"--grid takes KEY=A,B,... with closed quotes and brackets, and got '{text}'.")
+        if key.partition(".")[0] == "run":
+            raise ConfigError(f"--grid {key}: the sweep names its runs itself. --run.dir is the folder for them all.")
+        if _short(key) in map(_short, (*grid, *fixed)):
+            raise ConfigError(f"--grid {key}: the key is given twice.")
+        if len(set(values)) < len(values):
+            raise ConfigError(f"--grid {key}: a value is given twice.")
+        grid[key] = values
+    if (size := math.prod(map(len, grid.values()))) > MAX_POINTS:
+        raise ConfigError(f"The grid has {size:,} points, more than the limit of {MAX_POINTS:,}.")
+    return grid
+
+
+def points(grid: dict[str, list[str]]) -> dict[str, Point]:
+    """Each point's flags, by a name for its folder that stays the same when values are added to the grid."""
+    ends = [key.rpartition(".")[2] for key in grid]
+    labels = [end if ends.count(end) == 1 else _short(key) for key, end in zip(grid, ends, strict=True)]
+    named = {}
+    for values in itertools.product(*grid.values()):
+        name = ",".join(f"{label}={_for_folder(value)}" for label, value in zip(labels, values, strict=True))
+        name = name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}~{_checksum(name)}"
+        named[name] = [(key, Flag(value)) for key, value in zip(grid, values, strict=True)]
+    return named
+
+
+def _split(text: str) -> list[str] | None:
+    """At the commas outside quotes and brackets; None if a value is empty or left open."""
+    values, depth = [""], 0
+    for token in re.findall(r"""(?<![^,\[{: ])(?:"[^"]*"|'[^']*')|.""", text, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token
+    values = [value.strip() for value in values]
+    if depth or not all(values) or any(each[0] in "'\"" and each[1:][-1:] != each[0] for each in values):
+        return None
+    return [value[1:-1] if value[0] in "'\"" else value for value in values]
+
+
+def _short(key: str) -> str:
+    return key.replace(".init_args.", ".")
+
+
+def _for_folder(value: str) -> str:
+    plain = re.sub(r"[^\w.+-]+", "_", value, flags=re.ASCII)[-LONGEST_VALUE:]
+    return value if plain == value else f"{plain.strip('_')}~{_checksum(value)}"
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='backslashreplace')):08x}"
