@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _Metadata,
@@ -71,7 +72,7 @@ def training_sums(trainer: Trainer) -> dict[str, Any]:
         "results": {key: _describe(result) for key, result in results.items() if result.meta.sync.group is None},
         "metrics": move_data_to_device(metric_states(trainer.lightning_module), "cpu"),
         "callback_metrics": move_data_to_device(dict(connector._callback_metrics), "cpu"),
-        "progress_bar_metrics": dict(connector._progress_bar_metrics),
+        "progress_bar_metrics": convert_tensors_to_scalars(dict(connector._progress_bar_metrics)),
         "first_batch": connector._first_loop_iter,
         "current_hook": connector._current_fx,
     }

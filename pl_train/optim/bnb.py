@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pl_train.internals.fast import replaced
+
 TORCH_ONLY = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay")
 
 
@@ -19,7 +21,22 @@ def swap_embedding(table: nn.Embedding, stable: bool) -> None:
         table.__class__ = bnb.nn.Embedding
 
 
-class Adam8bit(bnb.optim.Adam8bit):
+class _WithoutWaits:
+    """bitsandbytes waits for the GPU after each parameter, which only paged state or a side stream calls for."""
+
+    def step(self, closure: Any = None) -> Any:
+        library = bnb.optim.optimizer
+        is_in_order = not torch.cuda.is_initialized() or torch.cuda.current_stream() == torch.cuda.default_stream()
+        wait = library.sync_gpu
+        with replaced(library, "sync_gpu", lambda each: None if is_in_order and not each.is_xpu else wait(each)):
+            return library.Optimizer8bit.step(self, closure)
+
+
+class AdamW8bit(_WithoutWaits, bnb.optim.AdamW8bit):
+    pass
+
+
+class Adam8bit(_WithoutWaits, bnb.optim.Adam8bit):
     """With torch's Adam, weight decay is a term of the gradient. With bitsandbytes' own it would turn into AdamW's."""
 
     @torch.no_grad()
@@ -38,7 +55,7 @@ def swap_optimizer(optimizer: Optimizer, tables: list[Tensor]) -> int:
         for name in TORCH_ONLY:
             group.pop(name, None)
     defaults = {name: optimizer.defaults[name] for name in ("lr", "betas", "eps", "weight_decay")}
-    twin = (bnb.optim.AdamW8bit if is_decoupled else Adam8bit)(optimizer.param_groups, **defaults)
+    twin = (AdamW8bit if is_decoupled else Adam8bit)(optimizer.param_groups, **defaults)
     hooks = {name: value for name, value in vars(optimizer).items() if name.endswith("_hooks")}
     is_scheduled = "step" in vars(optimizer)  # a scheduler has wrapped the old class's `step`
     optimizer.__class__, optimizer.__dict__ = type(twin), vars(twin) | hooks

@@ -1,127 +1,107 @@
-"""`speed` and `activation_checkpointing`: both wrap the `forward` of modules, which leaves state-dict keys alone."""
+"""Runs the module's children compiled in training steps. `training_step` itself stays Python, so `self.log` works."""
 
-import inspect
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
-from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint
 from torchmetrics import Metric, MetricCollection
 
-from pl_train.errors import ConfigError, suggest
-from pl_train.internals.hooks import Hooks
+from pl_train.internals.fast import compiled_graphs, compiler_settings
+from pl_train.speed.recomputing import ActivationCheckpointing
+from pl_train.speed.wrapping import Forward, Wrapping
+
+__all__ = ["ActivationCheckpointing", "Compiler", "compile_obstacle"]
+
+# Counted in batches that needed new code.
+MOST_FOR_FIXED_SHAPES = 4
+MOST_IN_ALL = 10
 
 
-class ForwardWrapper(Hooks):
-    def __init__(self) -> None:
-        self._wrapped: list[tuple[nn.Module, Any]] = []
-
-    def _wrap(self, module: nn.Module, wrapper: Callable[[Any], Any]) -> None:
-        self._wrapped.append((module, vars(module).get("forward")))
-        vars(module)["forward"] = wrapper(module.forward)
-
-    def on_exception(self, *_: Any) -> None:
-        self.teardown()
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        while self._wrapped:
-            module, before = self._wrapped.pop()
-            del vars(module)["forward"]
-            if before is not None:
-                vars(module)["forward"] = before
+def compile_obstacle(module: LightningModule, device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return "it takes a CPU or a CUDA GPU"
+    if not _parts(module):
+        return "no child of the module is more than a single layer"
+    if device.type == "cuda" and not (find_spec("triton") and torch.cuda.get_device_capability(device) >= (7, 0)):
+        return "it takes Triton, and a GPU from Volta on"
+    if not any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"])):
+        return "there is no C++ compiler"
+    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
+        return "Python's header files are not installed"
+    return None
 
 
-class ActivationCheckpointing(ForwardWrapper):
-    def __init__(self, class_names: list[str], facts: dict[str, str]) -> None:
-        super().__init__()
-        self.class_names, self.facts = class_names, facts
-
-    def on_model_ready(self, trainer: Trainer) -> None:
-        children = list(trainer.lightning_module.modules())[1:]
-        present = {type(child).__name__ for child in children}
-        for name in self.class_names:
-            if name not in present:
-                hint = suggest(name, present) or f" It has {', '.join(sorted(present)[:12])}."
-                raise ConfigError(f"activation_checkpointing: the model has no module of class {name}.{hint}")
-        for child in children:
-            if type(child).__name__ in self.class_names:
-                self._wrap(child, lambda forward: partial(_recomputed, forward))
-        self.facts["recomputed"] = f"the activations of {len(self._wrapped)} x {', '.join(self.class_names)}"
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-class Speed(ForwardWrapper):
-    def __init__(self, settings: Any, cache: Path | None, has_zero: bool, facts: dict[str, str]) -> None:
-        super().__init__()
-        self.settings, self.cache, self.has_zero, self.facts = settings, cache, has_zero, facts
-        self._outcomes: dict[str, str | None] = {}  # why each part that was wanted is off
-
-    def _applies(self, part: str, obstacle: str | None) -> bool:
-        wanted = getattr(self.settings, part)
-        if wanted and obstacle:
-            raise ConfigError(f"speed.{part} cannot apply: {obstacle}.")
-        if wanted is not False:
-            self._outcomes[part] = obstacle
-            self.facts["speed"] = ", ".join(
-                f"no {name} ({why})" if why else name for name, why in self._outcomes.items()
-            )
-        return wanted is not False and not obstacle
-
-    def on_model_ready(self, trainer: Trainer) -> None:
-        device, children = trainer.strategy.root_device, _computing_children(trainer.lightning_module)
-        if self._applies("compile", self._compile_obstacle(device, children)):
-            if self.cache:
-                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache.absolute())
-            for child in children:
-                self._wrap(child, torch.compile)
-        has_tf32 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        if self._applies("tf32", None if has_tf32 else "it takes an NVIDIA GPU from Ampere on"):
-            torch.set_float32_matmul_precision("high")
-
-    def _compile_obstacle(self, device: torch.device, children: list[nn.Module]) -> str | None:
-        if self.has_zero:
-            return "it does not combine with zero"
-        if not children:
-            return "the module has no child with parameters"
-        if device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")) and not shutil.which("clang++"):
-            return "there is no C++ compiler"
-        return None
-
-    def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
-        fusable = [each for each in optimizers if "fused" in inspect.signature(type(each)).parameters]
-        obstacle = None if fusable else f"{type(optimizers[0]).__name__} has no fused kernel"
-        if any(getattr(child, "sparse", False) is True for child in module.modules()):
-            obstacle = "the model has sparse gradients"
-        if self._applies("fused", "it does not combine with zero" if self.has_zero else obstacle):
-            for optimizer in fusable:
-                for group in (optimizer.defaults, *optimizer.param_groups):
-                    group.update(fused=True, foreach=None)
-        if all(self._outcomes.values()):
-            raise ConfigError(f"speed: nothing applies here: {self.facts.get('speed', 'every part is off')}.")
-
-
-def _computing_children(module: nn.Module) -> list[nn.Module]:
-    """The outermost children that are called. The module itself cannot be compiled, as `self.log` fails there."""
+def _parts(module: nn.Module) -> list[nn.Module]:
+    """The outermost children that are called, less torch's single layers, in which there is nothing to fuse."""
     found = []
     for child in module.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict | LightningModule) and not isinstance(
-            child, MetricCollection
-        ):
-            found += _computing_children(child)
-        elif not isinstance(child, Metric | nn.ParameterList | nn.ParameterDict) and any(
-            True for _ in child.parameters()
-        ):
-            found.append(child)
-    return found
+        if isinstance(child, Metric | MetricCollection):
+            continue
+        if isinstance(child, LightningModule) or type(child).forward is nn.Module.forward:
+            found += _parts(child)
+        elif any(True for _ in child.parameters()):
+            is_layer = type(child).__module__.startswith(("torch.", "bitsandbytes.", "pl_train.optim."))
+            found += [] if is_layer and not any(True for _ in child.children()) else [child]
+    return list(dict.fromkeys(found))
+
+
+class Compiler(Wrapping):
+    """Validation runs as plain Python, so it compiles nothing and agrees with the `validate` command."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pauses = False
+        self._compiled: dict[Forward, Callable[..., Any]] = {}
+        self._mode: str | None = None
+        self._graphs = self._slow_batches = 0
+
+    def start(self, module: LightningModule, with_cuda_graphs: bool) -> None:
+        self._mode = "reduce-overhead" if with_cuda_graphs else None
+        self.undo.enter_context(compiler_settings())
+        # With code for each shape, a batch's result does not depend on which came before, so a resume is exact.
+        self._compile([self.wrap(child) for child in _parts(module)], dynamic=False)
+        self.undo.callback(self._compile, [], None)
+
+    def _compile(self, forwards: list[Forward], dynamic: bool | None) -> None:
+        self._compiled = {each: torch.compile(each.__wrapped__, dynamic=dynamic, mode=self._mode) for each in forwards}
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._graphs = compiled_graphs()
+        if not self.pauses:
+            if self._mode:
+                torch.compiler.cudagraph_mark_step_begin()
+            for forward, compiled in self._compiled.items():
+                forward.run = compiled
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if pl_module.automatic_optimization:
+            self._run_plainly()  # before a callback can use the model for something else, such as sampling
+
+    def _run_plainly(self) -> None:
+        for forward in self._compiled:
+            forward.run = forward.__wrapped__
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._run_plainly()
+        if not self._compiled or compiled_graphs() == self._graphs:
+            return
+        self._slow_batches += 1
+        if self._slow_batches == MOST_FOR_FIXED_SHAPES:
+            self._compile(list(self._compiled), dynamic=None)
+            print(
+                f"By step {trainer.global_step}, {self._slow_batches} batches have each needed compiling. From here "
+                "the model is compiled for any shape, and a resume may not be bit-exact."
+            )
+        elif self._slow_batches == MOST_IN_ALL:
+            self._compile([], None)
+            print(
+                f"From step {trainer.global_step} the model runs without compile: it reads a Python value that keeps "
+                "changing. TORCH_LOGS=recompiles shows which."
+            )

@@ -3,12 +3,16 @@
 import resource
 import sys
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
 
+from pl_train.internals.fast import before_each_fetch
 from pl_train.internals.hooks import Hooks, Rest
 from pl_train.internals.reentry import batch_size_of
 
@@ -19,63 +23,117 @@ SHORTEST_JUDGED_SECONDS = 5.0
 @dataclass
 class Span:
     steps: int = 0
-    batches: int = 0
+    samples: int = 0
+    tokens: int = 0
     seconds: float = 0.0
     waiting: float = 0.0
 
 
 class Throughput(Hooks):
-    """Counts the time from the end of one rest to the end of the next batch, so validation and saving stay out."""
+    """Its clock stands still during validation and saving. The counts are this rank's, times the number of ranks."""
 
     def __init__(self) -> None:
         self.total, self._since_row = Span(), Span()
-        self._rested = self._fetched = 0.0
-        self._step = 0
+        self.items_in_batch = 0  # tokens, or else samples
+        self.peak_items_per_second: float | None = None  # if the device did nothing but this model's products
+        self._first = Span()  # the first batch, which starts workers and compiles
+        self._spans = self._first, self._since_row
+        self._mark: float | None = None
+        self._step, self._has_embedding = 0, False
+        self._size: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step, self._rested = trainer.global_step, time.perf_counter()
+        self._step = trainer.global_step
+        before_each_fetch(trainer, self._tick)
+        self._has_embedding = any(isinstance(child, nn.Embedding) for child in pl_module.modules())
+        self._size = batch_size_of(trainer.train_dataloader)
 
-    def on_reentry(self, trainer: Trainer) -> None:
-        self._rested = time.perf_counter()
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._size = batch_size_of(trainer.train_dataloader)
+
+    def _tick(self, is_waiting: bool = False) -> None:
+        now = time.perf_counter()
+        seconds, self._mark = now - (self._mark or now), now
+        for span in self._spans:
+            span.seconds += seconds
+            span.waiting += seconds * is_waiting
 
     def on_rest(self, trainer: Trainer, rest: Rest) -> None:
-        self._rested = time.perf_counter()
+        self._tick()
+        if self._spans[0] is self._first:
+            self._spans = self.total, self._since_row
+
+    @contextmanager
+    def evaluating(self, trainer: Trainer) -> Iterator[None]:
+        yield
+        self._mark = None
 
     def on_save_checkpoint(self, *_: Any) -> None:
-        self._rested = 0.0  # the save comes after this callback's rest
+        self._mark = None
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        self._fetched = time.perf_counter()
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._tick(is_waiting=True)
+        inputs = _inputs(batch)
+        # The loader knows best, as the first dimension may be time, or the nodes of a graph.
+        samples = self._size or 0
+        if inputs is not None and (not samples or trainer.is_last_batch):
+            samples = min(len(inputs), samples or len(inputs))
+        tokens = inputs.numel() if self._has_embedding and inputs is not None and _are_tokens(inputs) else 0
+        self.items_in_batch = tokens or samples
+        for span in self._spans:
+            span.samples += samples
+            span.tokens += tokens
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        step, began = trainer.global_step, self._rested or self._fetched
-        seconds = time.perf_counter() - began
-        for span in (self.total, self._since_row):
+        step = trainer.global_step
+        for span in self._spans:
             span.steps += step - self._step
-            span.batches += 1
-            span.seconds += seconds
-            span.waiting += self._fetched - began
         self._step = step
 
     def extra_metrics(self, trainer: Trainer) -> dict[str, float]:
-        span, self._since_row = self._since_row, Span()
-        if not span.seconds:
+        span, device = self._since_row, trainer.strategy.root_device
+        if not span.steps:
             return {}
-        metrics = {"steps_per_second": span.steps / span.seconds, "data_wait_share": span.waiting / span.seconds}
-        if size := batch_size_of(trainer.train_dataloader):
-            metrics["samples_per_second"] = span.batches * size * trainer.world_size / span.seconds
-        metrics["peak_memory_mb"] = peak_memory(trainer.strategy.root_device) / 1e6
-        return {f"time/{name}": round(value, 3) for name, value in metrics.items()}
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # the row is about to be read anyway
+        self._tick()
+        self._since_row = Span()
+        self._spans = self._spans[0], self._since_row
+        counts = {"steps": span.steps, "samples": span.samples * trainer.world_size}
+        counts["tokens"] = span.tokens * trainer.world_size
+        metrics = {f"{name}_per_second": count / span.seconds for name, count in counts.items() if count}
+        metrics |= {"data_wait_share": span.waiting / span.seconds, "peak_memory_mb": peak_memory(device) / 1e6}
+        if self.peak_items_per_second:
+            metrics["mfu"] = (span.tokens or span.samples) / span.seconds / self.peak_items_per_second
+        return {f"time/{name}": float(f"{value:.5g}") for name, value in metrics.items()}
 
     @property
     def steps_per_second(self) -> float | None:
-        return self.total.steps / self.total.seconds if self.total.seconds else None
+        span = self.total if self.total.steps else self._first
+        return span.steps / span.seconds if span.steps and span.seconds else None
 
     def advice(self) -> str | None:
         total = self.total
         if total.seconds < SHORTEST_JUDGED_SECONDS or total.waiting < DATA_BOUND * total.seconds:
             return None
-        return f"{total.waiting / total.seconds:.0%} of the time went to waiting for data: give the DataLoader more num_workers."
+        share = total.waiting / total.seconds
+        return f"{share:.0%} of the time went to waiting for data: give the DataLoader more num_workers."
+
+
+def _inputs(batch: Any) -> Tensor | None:
+    """The batch's `input_ids`, or else its first tensor."""
+    if isinstance(batch, Tensor):
+        return batch if batch.ndim else None
+    if isinstance(batch, Mapping):
+        batch = [batch["input_ids"]] if "input_ids" in batch else list(batch.values())
+    for part in batch if isinstance(batch, list | tuple) else ():
+        if (found := _inputs(part)) is not None:
+            return found
+    return None
+
+
+def _are_tokens(inputs: Tensor) -> bool:
+    return inputs.ndim == 2 and inputs.dtype in (torch.int64, torch.int32)
 
 
 def peak_memory(device: torch.device) -> int:

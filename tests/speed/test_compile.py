@@ -1,0 +1,118 @@
+"""`speed: true` with real compiling. The runs share one cache and few graphs, as each takes seconds."""
+
+import json
+
+import pytest
+import torch
+import toy
+from helpers import assert_same_run, checkpoint, column, rows, weights, write_config
+
+import pl_train
+from pl_train.cli import main
+
+SMALL = {"class_path": "speedy.Small"}
+
+
+@pytest.fixture(scope="module")
+def fit(shared_cli):
+    def fit(config, name, *flags, backend=None, **env):
+        """With a `backend`, Python is traced as ever, but no C++ is built."""
+
+        def command():
+            if backend:
+                compile = torch.compile
+                torch.compile = lambda forward, dynamic, mode: compile(forward, dynamic=dynamic, backend=backend)
+            status = main(["fit", "--config", config, "--run.dir", name, *flags])
+            counters = torch._dynamo.utils.counters
+            (shared_cli.cwd / f"{name}.json").write_text(json.dumps({**counters["inductor"], **counters["stats"]}))
+            return status
+
+        return shared_cli.fork(command, env={"TORCHINDUCTOR_CACHE_DIR": shared_cli.cwd / "cache", **env}).wait()
+
+    return fit
+
+
+@pytest.fixture(scope="module")
+def whole(shared_cli, fit):
+    keys = {"speed": True, "checkpoint": {"every_steps": 3}, "lr_scheduler": "pl_train.WarmupCosine"}
+    write_config(shared_cli.cwd, model=SMALL, trainer={"gradient_clip_val": 0.5, "max_epochs": 2}, **keys)
+    return fit("config.yaml", "whole").ok()
+
+
+def counters(cli, name):
+    return json.loads((cli.cwd / f"{name}.json").read_text())
+
+
+def assert_close_runs(first, second):
+    torch.testing.assert_close(weights(first), weights(second), atol=2e-5, rtol=1e-4)
+    for one, other in zip(rows(first), rows(second), strict=True):
+        assert one == pytest.approx(other, rel=1e-3)
+
+
+def test_says_what_applies_and_trains_compiled(shared_cli, whole):
+    assert "speed       compile, fused\n            no tf32, pin_memory: this is not a CUDA GPU\n" in whole.out
+    assert counters(shared_cli, "whole")["unique_graphs"] == 1  # validation compiles nothing
+    run = shared_cli.cwd / "whole"
+    assert checkpoint(run)["optimizer_states"][0]["param_groups"][0]["fused"]
+    assert len(column(run, "train_loss")) == 10 and len(column(run, "val_loss")) == 2
+    assert "body.layers.0.weight" in weights(run) and not any("_orig_mod" in key for key in weights(run))
+
+
+def test_a_resume_is_exact_and_compiles_nothing_anew(shared_cli, fit, whole):
+    assert fit("config.yaml", "resumed", KILL="step:15").status == -9
+    assert "bit-exact" not in fit("config.yaml", "resumed").ok().out
+    assert_same_run(shared_cli.cwd / "whole", shared_cli.cwd / "resumed")
+    found = counters(shared_cli, "resumed")
+    assert found["fxgraph_cache_hit"] and not found.get("fxgraph_cache_miss")
+
+
+def test_with_two_ranks_and_8_bit_adam_a_resume_is_exact(shared_cli, fit, whole):
+    flags = ("--trainer.devices=2", "--bitsandbytes=true")
+    out = fit("config.yaml", "ranks", *flags).ok().out
+    assert "speed       compile\n" in out and "no fused: AdamW8bit is not torch's Adam or AdamW" in out
+    assert counters(shared_cli, "ranks")["unique_graphs"]
+    assert fit("config.yaml", "ranks-resumed", *flags, KILL="step:8").status == -9
+    fit("config.yaml", "ranks-resumed", *flags).ok()
+    assert_same_run(shared_cli.cwd / "ranks", shared_cli.cwd / "ranks-resumed")
+
+
+def test_with_recomputing_and_a_short_last_batch_it_trains_as_eager_does(shared_cli, fit):
+    model = SMALL | {"init_args": {"dropout": 0.0}}
+    config = write_config(shared_cli.cwd, "short.yaml", model=model, data={"size": 43}, trainer={"max_epochs": 2})
+    fit(config, "eager").ok()
+    fit(config, "short", "--speed=true", "--activation_checkpointing=[Sequential, Body]", backend="aot_eager").ok()
+    assert counters(shared_cli, "short")["unique_graphs"] == 2
+    assert_close_runs(shared_cli.cwd / "eager", shared_cli.cwd / "short")
+
+
+def test_a_step_that_depends_on_python_gives_the_eager_result(shared_cli, fit):
+    config = write_config(shared_cli.cwd, "pythonic.yaml", model={"class_path": "speedy.Pythonic"})
+    fit(config, "python").ok()
+    out = fit(config, "traced", "--speed=true", backend="eager").ok().out
+    assert counters(shared_cli, "traced")["unique_graphs"] and "runs without compile" not in out
+    assert_close_runs(shared_cli.cwd / "python", shared_cli.cwd / "traced")
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = torch.nn.Linear(8, 16), 0
+
+    def forward(self, features):
+        self.calls += 1
+        return self.layer(features) / self.calls
+
+
+def test_endless_compiling_is_given_up_aloud_and_the_module_is_left_as_it_was(cli):
+    def fit():
+        compile, limit = torch.compile, torch._dynamo.config.recompile_limit
+        torch.compile = lambda forward, dynamic, mode: compile(forward, dynamic=dynamic, backend="eager")
+        model = toy.Net()
+        model.encoder, model.blocks = Counting(), torch.nn.ModuleList()
+        trainer = {"accelerator": "cpu", "max_epochs": 2, "limit_val_batches": 0}
+        pl_train.Run({"trainer": trainer, "speed": True}, model=model, data=toy.Data()).fit()
+        assert model.encoder.calls == 20 and torch._dynamo.utils.counters["stats"]["unique_graphs"] == 10
+        assert "forward" not in vars(model.encoder) and torch._dynamo.config.recompile_limit == limit
+
+    out = cli.fork(fit).wait().ok().out
+    assert "compiled for any shape" in out and "From step 10 the model runs without compile" in out
