@@ -43,7 +43,7 @@ class ShardedOptimizer:
         whole_state = optimizer.state_dict()  # Adagrad has state from the start
         shards = {shard.param: shard for group in partitions.values() for shard in group}
         self._shards = {index: shards[param] for index, param in enumerate(self._params()) if param in shards}
-        self._frozen = [param for param in self._params() if param not in shards and param.numel()]
+        self._frozen = [param for param in self._params() if not param.requires_grad]
         self._count = len(self._params())
         for group in optimizer.param_groups:
             group["params"] = [shards[param].values if param in shards else param for param in group["params"]]

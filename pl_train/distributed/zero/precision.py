@@ -58,7 +58,6 @@ class ZeroPrecision(Precision):
         assert self._training is not None
         engine, sharded = self._training
         loss = self._wrap_closure(model, optimizer, closure)
-        sharded.check_unchanged()
         could_be_the_scale = engine.can_lower_scale
         allowed: bool | None = None
 

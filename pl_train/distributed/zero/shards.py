@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
+from pl_train.errors import TrainingError
+
 T = TypeVar("T")
 
 
@@ -51,6 +53,8 @@ class Ranks:
         """Every rank's `value`. Unless `everywhere`, only rank 0 gets them, and the others get an empty list."""
         if self.size == 1:
             return [value]
+        if not dist.is_initialized():
+            raise TrainingError("The other ranks have ended, and their shards with them. Use the run's last.ckpt.")
         values: list[Any] = [None] * self.size if everywhere or self.rank == 0 else []
         if everywhere:
             dist.all_gather_object(values, value, group=self._group)

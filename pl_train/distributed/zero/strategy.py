@@ -71,6 +71,8 @@ class ZeroStrategy(DDPStrategy):
             yield
 
     def setup(self, trainer: Trainer) -> None:
+        if self.world_size == 1:  # so that the data comes in the order that it has without ZeRO
+            trainer._accelerator_connector.use_distributed_sampler = False
         if trainer.state.fn != TrainerFn.FITTING:
             super().setup(trainer)
             return
@@ -92,7 +94,7 @@ class ZeroStrategy(DDPStrategy):
         self._precision.convert_module(module)
         self._config.fit_to(sum(param.numel() for param in module.parameters()))
         ranks = Ranks()
-        with isolate_rng():  # the run must not depend on what importing DeepSpeed draws
+        with isolate_rng(include_cuda=False):  # the run must not depend on what importing DeepSpeed draws
             self._engine = Engine(module, params, self._config, self.root_device, self.local_rank)
         self._weights = ShardedWeights(module, self._engine, ranks)
         if is_16_bit:
@@ -122,7 +124,8 @@ class ZeroStrategy(DDPStrategy):
             dist._broadcast_coalesced(dist.group.WORLD, buffers, _BUFFER_BUCKET_BYTES, 0)  # type: ignore[arg-type]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._engine is not None
+        assert self._engine is not None and self._sharded_optimizer is not None
+        self._sharded_optimizer.check_unchanged()
         if self._buffers_are_due:
             self._sync_buffers()
             self._buffers_are_due = False
