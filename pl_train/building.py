@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
-from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, Strategy, StrategyRegistry
@@ -41,11 +41,15 @@ def has_own_checkpoints(arguments: dict[str, Any]) -> bool:
     return any(isinstance(each, Checkpoint) for each in as_list(arguments["callbacks"]))
 
 
-def users_loggers(arguments: dict[str, Any], folder: Path, allows_wandb: bool, wants_default: bool) -> list[Logger]:
+def users_loggers(
+    arguments: dict[str, Any], folder: Path, is_fit: bool, allows_wandb: bool, has_wandb: bool
+) -> list[Logger]:
     choice = arguments["logger"]
-    if wants_default and choice in (None, True) and (find_spec("tensorboard") or find_spec("tensorboardX")):
+    if choice in (None, True) and not has_wandb and (find_spec("tensorboard") or find_spec("tensorboardX")):
         return [TensorBoardLogger(folder, version=0)]  # Lightning's default, whose writer a module may use
-    return [each for each in as_list(choice) if allows_wandb or not isinstance(each, WandbLogger)]
+    # A CSVLogger that starts deletes the file that training has written.
+    unwanted = (*(() if allows_wandb else [WandbLogger]), *(() if is_fit else [CSVLogger]))
+    return [each for each in as_list(choice) if not isinstance(each, unwanted)]
 
 
 def debug_limits(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from pl_train.distributed.launch import LOST_PEER
 from pl_train.errors import ConfigError, TrainingError
 
 OUT_OF_MEMORY = (
-    "Out of memory. These keys would help: a smaller batch size with distributed.global_batch_size or "
-    "trainer.accumulate_grad_batches; trainer.precision: bf16-mixed; activation_checkpointing; bitsandbytes; "
-    "params.freeze; and on several devices, zero."
+    "Out of memory. These keys would help: a smaller batch size with trainer.accumulate_grad_batches, or "
+    "distributed.global_batch_size with distributed.auto_micro_batch; trainer.precision: bf16-mixed; "
+    "activation_checkpointing; bitsandbytes; params.freeze; and on several devices, zero."
 )
 LIBRARIES = ("lightning", "pl_train", "torch", "contextlib", "jsonargparse")
 

@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ from pl_train.optim.groups import Params
 from pl_train.optim.guard import Guard
 from pl_train.plan import uses_zero
 from pl_train.rundir import write_text
-from pl_train.speed.compiling import ActivationCheckpointing
 from pl_train.speed.features import speed_features
+from pl_train.speed.recomputing import ActivationCheckpointing
 from pl_train.speed.throughput import Throughput
 from pl_train.tracking.metrics_file import MetricsFile
 from pl_train.tracking.notebook import LiveCurves
@@ -142,7 +142,7 @@ class Job:
         )
         allows_wandb = is_asked and not settings.run.debug
         has_wandb = allows_wandb and settings.wandb is not None and settings.wandb.chosen_mode != "disabled"
-        loggers = building.users_loggers(arguments, self.folder, allows_wandb, self.is_fit and not has_wandb)
+        loggers = building.users_loggers(arguments, self.folder, self.is_fit, allows_wandb, has_wandb)
         with_zero = uses_zero(self.command, team.layout)
         zero_file = self.folder / "deepspeed.json" if self.is_fit else None
         arguments["strategy"] = building.choose_strategy(
@@ -205,7 +205,7 @@ class Job:
         else:
             self.keeper = Keeper(settings.checkpoint, start.run_dir, resume, team, self.stop)
             callbacks.append(self.keeper)
-        metrics = MetricsFile(self.folder, start.run_dir.metrics)
+        metrics = self.stack.enter_context(closing(MetricsFile(self.folder, start.run_dir.metrics)))
         record = Record(start, config.to_yaml(values), resume.own, metrics, (self.keeper, guard, throughput))
         if team.rank == 0:
             callbacks.append(record)

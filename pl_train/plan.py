@@ -47,8 +47,10 @@ def refuse_impossible(config: Config, command: str, layout: Layout) -> None:
             and zero
             and zero.stage == 3,
             "bitsandbytes.linear does not combine with zero.": eight_bit and eight_bit.linear and zero,
-            "speed.compile and speed.fused do not combine with zero.": (
-                zero and settings.speed and (settings.speed.compile or settings.speed.fused)
+            "speed.compile, speed.fused and speed.cuda_graph do not combine with zero.": (
+                zero
+                and settings.speed
+                and any(vars(settings.speed).get(part) for part in ("compile", "fused", "cuda_graph"))
             ),
         }
     for message, applies in refusals.items():
@@ -169,6 +171,8 @@ def plan_fit(config: Config, claims: ExitStack) -> Start:
         raise ConfigError(f"{run_dir.path} is finished, and has no checkpoint to go on from. Set another run.dir.")
     if settings.weights and not start.is_finished and (not start.ckpt_path or (saved or own).get("left_out")):
         settings.weights.file()
+    if not start.is_finished and run_dir.checkpoints.exists() and not os.access(run_dir.checkpoints, os.W_OK):
+        raise ConfigError(f"Cannot write in {run_dir.checkpoints}: Permission denied.")
     for path in damaged:
         path.replace(path.with_suffix(".damaged"))
         messages.append(f"{path} is damaged, so the run goes on from the checkpoint before it.")

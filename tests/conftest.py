@@ -5,6 +5,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 import contextlib
+import gc
 import itertools
 import shutil
 import signal
@@ -15,8 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
-import pl_train.run  # noqa: F401
+import pl_train
 from pl_train.cli import main
 
 DEADLINE_SECONDS = 600
@@ -128,6 +130,15 @@ class Cli:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 os.waitpid(process.pid, 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm(tmp_path_factory):
+    """Does once what every command would otherwise do in its fork."""
+    pl_train.Run({"optimizer": "AdamW"})
+    torch.save(torch.optim.AdamW([torch.zeros(1)]).state_dict(), path := tmp_path_factory.mktemp("warm") / "warm.pt")
+    torch.load(path, mmap=True)
+    gc.freeze()
 
 
 @pytest.fixture

@@ -176,6 +176,7 @@ class Net(pl.LightningModule):
     def __init__(self, width: int = 16, lr: float = 0.01, norm: bool = False, bad_steps: list[int] | None = None):
         super().__init__()
         self.save_hyperparameters()
+        self.lr, self.bad_steps = lr, bad_steps or ()
         self.embedding = nn.Embedding(CLASSES * 20, width, padding_idx=0)
         self.encoder = nn.Sequential(
             nn.Linear(8, width), nn.BatchNorm1d(width) if norm else nn.LayerNorm(width), nn.Tanh()
@@ -197,11 +198,7 @@ class Net(pl.LightningModule):
         if isinstance(batch[0], list):
             batch = [torch.cat(column) for column in zip(*batch, strict=True)]
         features, label, index = batch
-        if (
-            self.training
-            and self.global_step in (self.hparams.bad_steps or ())
-            and self.global_rank == self.trainer.world_size - 1
-        ):
+        if self.training and self.global_step in self.bad_steps and self.global_rank == self.trainer.world_size - 1:
             features = features * float("nan")
         logits = self(features, index)
         metric = self.accuracy if self.training else self.val_accuracy
@@ -243,7 +240,7 @@ class Net(pl.LightningModule):
         reach("save")
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
+        return torch.optim.AdamW(self.parameters(), lr=self.lr)
 
 
 class ByHand(Net):
@@ -263,7 +260,7 @@ class ByHand(Net):
 
     def configure_optimizers(self):
         body = [parameter for name, parameter in self.named_parameters() if not name.startswith("head")]
-        return torch.optim.Adam(self.head.parameters(), self.hparams.lr), torch.optim.AdamW(body, self.hparams.lr / 2)
+        return torch.optim.Adam(self.head.parameters(), self.lr), torch.optim.AdamW(body, self.hparams.lr / 2)
 
 
 class Staged(Net):

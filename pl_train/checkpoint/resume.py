@@ -151,11 +151,12 @@ class Resume(Hooks):
         self._is_waiting = False
 
         attributes = _plain_attributes(module)
-        if lost := [name for name, text in self.saved["attributes"].items() if attributes.get(name) != text]:
-            reasons.append(
-                f"the module changes {', '.join(f'self.{name}' for name in lost[:5])} and keeps it out of its "
-                "checkpoint; if training depends on it, save it in on_save_checkpoint or make it a buffer"
-            )
+        self._lost = {
+            name: attributes.get(name)
+            for name, text in self.saved["attributes"].items()
+            if attributes.get(name) != text
+        }
+        self.on_train_batch_start = self._report_lost_attributes  # type: ignore[assignment, method-assign]
         if self.config["seed_everything"] is False:
             reasons.append("seed_everything is false, so whatever is drawn while the data is set up differs")
         if self.saved["threads"] != torch.get_num_threads() and module.device.type == "cpu":
@@ -164,6 +165,16 @@ class Resume(Hooks):
             reasons.append("some GPU kernels are not deterministic unless trainer.deterministic is true")
         for reason in dict.fromkeys(reasons):
             print(f"This resume may not be bit-exact: {reason}.")
+
+    def _report_lost_attributes(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Only at the first batch, since a new epoch's hook may set them anew."""
+        del self.on_train_batch_start
+        attributes = _plain_attributes(pl_module)
+        if lost := [f"self.{name}" for name, text in self._lost.items() if attributes.get(name) == text]:
+            print(
+                f"This resume may not be bit-exact: the module changes {', '.join(lost[:5])} and keeps it out of its "
+                "checkpoint. If training depends on it, save it in on_save_checkpoint or make it a buffer."
+            )
 
     def _repeat_start_hooks(self, trainer: Trainer) -> None:
         """What the hooks set up outside the checkpoint is set up again, and what they reset inside it is undone."""

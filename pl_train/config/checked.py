@@ -8,8 +8,10 @@ import typing
 from argparse import ArgumentError
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import torch
 import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
@@ -70,6 +72,13 @@ class Config:
         for name in values:
             if name not in (*schema.LIGHTNING_KEYS, *own_keys):
                 raise explain.unknown_key((str(name),), [*schema.LIGHTNING_KEYS, "base", *own_keys], self.layers)
+        for name in ("trainer", *(key.split(".")[0] for key in known_keys() if "." in key)):
+            if not isinstance(values.get(name), dict | None):
+                raise ConfigError(
+                    f"{self.layers.origin((name,))}: {name} takes a mapping of keys, not {values[name]!r:.60}."
+                )
+        _qualify(values.get("optimizer"), torch.optim)
+        _qualify(values.get("lr_scheduler"), torch.optim.lr_scheduler)
         explain.check_classes(values, self.layers)
         interval, inner_schedulers = self._take_interval(values), _take_inner_schedulers(values)
         parser = schema.settings_parser()
@@ -79,9 +88,14 @@ class Config:
         except ArgumentError as error:
             trainer = [f"trainer.{name}" for name in schema.Components(None).config.trainer.as_dict()]
             raise _WrongKey(*explain.explain(str(error), self.layers, [*known_keys(), *trainer])) from None
-        self.settings = schema.Settings(**parser.instantiate(ours).as_dict())
+        try:
+            self.settings = schema.Settings(**parser.instantiate(ours).as_dict())
+        except ValueError as error:
+            raise explain.refusal_inside(error) from None
 
-        theirs = yaml.safe_load(self.components.parser.dump(self.components.config, skip_unset=False))
+        theirs = yaml.safe_load(
+            self.components.parser.dump(self.components.config, skip_unset=False, skip_validation=True)
+        )
         self.values: dict[str, Any] = {key: theirs.get(key) for key in schema.LIGHTNING_KEYS}
         self.values |= json.loads(json.dumps(dataclasses.asdict(self.settings), default=str))
         # Unset, the seed is LightningCLI's: 0. Only an explicit `true` asks for a random one.
@@ -135,6 +149,16 @@ class Config:
         arguments = {name: value for name, value in plain(given.hparams).items() if not name.startswith("_")}
         described = {"class_path": f"{type(given).__module__}.{type(given).__qualname__}", "init_args": arguments}
         self.values[key] = json.loads(json.dumps(described, default=str))
+
+
+def _qualify(spec: Any, home: ModuleType) -> None:
+    """A bare name means torch's class, also once bitsandbytes or DeepSpeed has brought a namesake."""
+    if not isinstance(spec, dict) or not isinstance(name := spec.get("class_path"), str) or not hasattr(home, name):
+        return
+    arguments = spec.get("init_args") if isinstance(spec.get("init_args"), dict) else {}
+    spec["class_path"] = f"{'lightning.pytorch.cli' if 'monitor' in arguments else home.__name__}.{name}"
+    for inner in arguments.get("schedulers") or ():
+        _qualify(inner, home)
 
 
 def _take_inner_schedulers(values: dict[str, Any]) -> Any:

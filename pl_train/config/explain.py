@@ -95,6 +95,8 @@ def _wrong_value(message: str) -> str:
         return f"no class '{absent[1]}' is known. Give its whole import path, such as torch.optim.AdamW."
     if other := re.search(r"- ((?:Problem with given class_path|Import path).*(?:\n +[^-\s].*)?)", message):
         return " ".join(other[1].split())[:400]
+    if several := re.search(r"Multiple subclasses with name.*", message):
+        return several[0]
     wanted = re.search(r"Subtypes: \[(.*)\]", message) or re.search(r"Expected an? (.*?)\. Got value", message)
     given = re.search(r"(?:Given|Got) value: (.*)", message)
     if not (wanted and given):
@@ -114,3 +116,11 @@ def _find(parts: list[str], layers: Layers) -> Key:
     """The key as the user's config has it, given jsonargparse's name, which lacks `init_args` and list positions."""
     matches = [key for key in layers.origins if [p for p in key if p != "init_args" and not p.isdigit()] == parts]
     return next((key for key in matches if key[-1] != "init_args"), tuple(parts))
+
+
+def refusal_inside(error: BaseException) -> ConfigError:
+    """The parser wraps what a settings class raises in errors of its own."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ConfigError):
+        cause = cause.__cause__ or cause.__context__
+    return cause or ConfigError(_wrong_value(str(error)))

@@ -90,6 +90,8 @@ def parse(content: bytes, source: str) -> tuple[Any, dict[Key, str]]:
         _note_lines(root, (), source, origins)
         return loader.construct_document(root), origins
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # the parser looks ahead, and can meet its own limit first
+            raise ConfigError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels.") from None
         line = error.problem_mark.line if error.problem_mark else 0
         text = b"".join(content.splitlines()[line : line + 1])
         hint = " Indent with spaces, not tabs." if b"\t" in text else ""

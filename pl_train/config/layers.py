@@ -1,7 +1,9 @@
 """Merges bases, files and flags into one raw mapping, before anything is interpolated or typed."""
 
+import ast
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -106,7 +108,7 @@ class Layers:
             new = {"path": new}
         is_class = (len(at) == 1 and at[0] in CLASS_KEYS) or (isinstance(old, dict) and "class_path" in old)
         if is_class and isinstance(new, str) and not new.startswith("${"):
-            new = {"class_path": new}
+            new, source = {"class_path": new}, self.origins.get(at, source)
         if isinstance(new, list):
             return [
                 self._merge(None, item, (*at, str(n)), (*written, str(n)), origins, source)
@@ -143,7 +145,12 @@ class Layers:
 
 def read_flag(text: str, origin: str) -> Any:
     if text.startswith(("[", "{")):
-        return files.parse(text.encode(errors="replace"), origin)[0]
+        value = files.parse(text.encode(errors="replace"), origin)[0]
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(text) if "None" in text else value  # `wandb agent` spells values as Python does
+        return value
+    if text == "None":
+        return None
     if not text or not all(character.isalnum() or character in "+-._~" for character in text):
         return str(text)
     value = files.parse(text.encode(errors="replace"), origin)[0]

@@ -1,6 +1,7 @@
 """The keys that a config may hold: LightningCLI's, and each feature's settings."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
@@ -66,6 +67,7 @@ class Settings:
         return self.weights_only is False
 
 
+@cache
 def settings_parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(Settings, as_group=False)

@@ -23,15 +23,20 @@ class DistributedSettings:
 
     Args:
         global_batch_size: Samples in an optimizer step, over all ranks. Gradient accumulation follows from it.
+        auto_micro_batch: Replace the training loader's batch size by the largest that fits in memory and divides
+            global_batch_size.
         seed_per_rank: Train with seed + rank, so that dropout and augmentation differ. The first weights stay shared.
         timeout_minutes: How long a rank waits for the others.
     """
 
     global_batch_size: int | None = None
+    auto_micro_batch: bool = False
     seed_per_rank: bool = False
     timeout_minutes: float = 30.0
 
     def __post_init__(self) -> None:
+        if self.auto_micro_batch and not self.global_batch_size:
+            raise ConfigError("distributed.auto_micro_batch needs distributed.global_batch_size.")
         if self.timeout_minutes <= 0 or (self.global_batch_size is not None and self.global_batch_size < 1):
             raise ConfigError("distributed.global_batch_size and distributed.timeout_minutes must be above 0.")
 

@@ -83,7 +83,8 @@ class FitLoop(_FitLoop):
         _pass_through(self.trainer, self._combined_loader, "wrap_loaders", True)
 
     def on_save_checkpoint(self) -> dict[str, Any]:
-        states = CombinedLoader(self._combined_loader.iterables)._state_dicts() if self._combined_loader else []
+        combined = self._combined_loader
+        states = [] if combined is None else CombinedLoader(combined.iterables)._state_dicts()
         return {"combined_loader": states} if states else {}
 
     def on_run_start(self) -> None:

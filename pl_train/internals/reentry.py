@@ -74,11 +74,11 @@ class LoaderWrapper:
 @contextmanager
 def at_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
     progress = trainer.fit_loop.epoch_progress.current
-    now, progress.processed = progress.processed, epoch  # type: ignore[attr-defined]
+    now, progress.completed = progress.completed, epoch
     try:
         yield
     finally:
-        progress.processed = now  # type: ignore[attr-defined]
+        progress.completed = now
 
 
 def loop_state(trainer: Trainer) -> dict[str, Any]:

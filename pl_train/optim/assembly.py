@@ -105,7 +105,7 @@ class Optimizers(Hooks):
             self._rates = {f"lr/{n}": group["lr"] for n, group in enumerate(groups)}
             self._rates |= {"lr": groups[0]["lr"]} if groups else {}
         for each in self._unstepped:
-            each["stepped"], each["was"] = False, each["scheduler"].last_epoch
+            each["stepped"], each["was"] = False, _steps_taken(each["scheduler"])
 
     def extra_metrics(self, trainer: Trainer) -> dict[str, float]:
         return {name: float(rate) for name, rate in self._rates.items()}
@@ -114,12 +114,12 @@ class Optimizers(Hooks):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         for each in self._unstepped:
-            if each.get("interval") == "step" and each["stepped"] and each["scheduler"].last_epoch == each["was"]:
+            if each.get("interval") == "step" and each["stepped"] and _steps_taken(each["scheduler"]) == each["was"]:
                 _step(trainer, each)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for each in self._unstepped:
-            if each.get("interval") != "step" and each["scheduler"].last_epoch == trainer.current_epoch - 1:
+            if each.get("interval") != "step" and _steps_taken(each["scheduler"]) == trainer.current_epoch - 1:
                 _step(trainer, each)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -127,6 +127,10 @@ class Optimizers(Hooks):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._rates = ours(checkpoint).get("rates", {})
+
+
+def _steps_taken(scheduler: Any) -> int:
+    return scheduler.last_epoch if hasattr(scheduler, "last_epoch") else _steps_taken(scheduler._schedulers[0])
 
 
 def _note_step(config: dict[str, Any], *_: Any) -> None:

@@ -71,6 +71,11 @@ class MetricsFile(Logger):
             if file.read(1) not in (b"", b"\n"):
                 file.write(b"\n")
 
+    def close(self) -> None:
+        """What the user runs on `run.trainer` afterwards is not part of the run's history."""
+        self.finalize("success")
+        self.path = None
+
     def finalize(self, status: str) -> None:
         if self._file:
             self._file.close()

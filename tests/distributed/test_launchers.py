@@ -1,0 +1,208 @@
+"""Each launcher, with real processes that meet on 127.0.0.1."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import assert_same_run, assert_same_weights, column, summary, weights, write_config
+
+FIT = ["fit", "--config", "config.yaml"]
+DATA = {"size": 80}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def self_launched(shared_cli):
+    write_config(shared_cli.cwd, data=DATA)
+    out = shared_cli(*FIT, "--trainer.devices", 2, "--run.dir", "run").ok().out
+    assert out.count("finished") == 1 and "2 x cpu, DDP" in out
+    return shared_cli.cwd / "run"
+
+
+def the_only_run(cli):
+    (run,) = cli.cwd.glob("runs/*/*")
+    return run
+
+
+def launcher(cli, module, *options):
+    """torch's launcher in a fork, so that only its ranks pay for imports."""
+
+    def main():
+        sys.argv[:] = [module, *map(str, options), "-m", "pl_train", *FIT]
+        __import__(module, fromlist=["main"]).main()
+
+    return cli.fork(main, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_two_torchrun_agents_as_two_nodes(cli, self_launched):
+    write_config(cli.cwd, data=DATA)
+    options = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    agents = [launcher(cli, "torch.distributed.run", *options, "--node-rank", node) for node in (0, 1)]
+    first, second = (agent.wait().ok().out for agent in agents)
+    assert "2 x cpu on 2 nodes" in first and "finished" not in second
+    assert_same_run(the_only_run(cli), self_launched)
+
+
+def test_the_older_launcher_on_one_node(cli, self_launched):
+    write_config(cli.cwd, data=DATA, evaluation={"test_after_fit": True})
+    launcher(cli, "torch.distributed.launch", "--nproc-per-node", 2, "--master-port", free_port()).wait().ok()
+    assert_same_run(the_only_run(cli), self_launched)
+    assert (the_only_run(cli) / "eval/test.json").exists()
+
+
+def srun(cli, *flags, nodes=1, tasks=2, **more):
+    """Starts the tasks with the variables that srun(1) lists under OUTPUT ENVIRONMENT VARIABLES."""
+    job = {"SLURM_JOB_ID": 4242, "SLURM_JOB_NAME": "train", "SLURM_STEP_ID": 0, "MASTER_PORT": free_port()}
+    job |= {
+        "SLURM_NTASKS": tasks,
+        "SLURM_STEP_NUM_TASKS": tasks,
+        "SLURM_NNODES": nodes,
+        "SLURM_JOB_NODELIST": "127.0.0.[1-2]",
+    }
+    each = tasks // nodes
+    started = [
+        cli.start(
+            *FIT, *flags, env=job | more | {"SLURM_PROCID": n, "SLURM_LOCALID": n % each, "SLURM_NODEID": n // each}
+        )
+        for n in range(tasks)
+    ]
+    return [task.wait() for task in started]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_slurm_job_is_warned_requeued_and_finds_its_own_run(cli, self_launched, nodes):
+    write_config(cli.cwd, data=DATA)
+    scontrol = cli.cwd / "scontrol"
+    scontrol.write_text('#!/bin/sh\necho "$@" >> requeued')
+    scontrol.chmod(0o755)
+    common = {"nodes": nodes, "PATH": f"{cli.cwd}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
+    assert [task.status for task in srun(cli, KILL="step:14", SIGNAL="SIGUSR1", **common)] == [143, 143]
+    assert (cli.cwd / "requeued").read_text() == "requeue 4242\n"
+    assert "from step 14" in [task.ok() for task in srun(cli, SLURM_RESTART_COUNT=1, **common)][0].out
+    assert_same_run(the_only_run(cli), self_launched)
+
+    srun(cli, "--trainer.max_steps", 1, SLURM_JOB_ID=4243, **common)[0].ok()
+    assert len(list(cli.cwd.glob("runs/*/*"))) == 2
+
+
+def test_the_sbatch_example(cli):
+    """With a stand-in for srun that starts one task."""
+    write_config(cli.cwd, trainer={"max_steps": 2})
+    (cli.cwd / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"')
+    (cli.cwd / "srun").chmod(0o755)
+    path = f"{cli.cwd}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    script = Path(__file__).parents[2] / "docs/train.sbatch"
+    subprocess.run(
+        ["bash", script, "--config", "config.yaml"], cwd=cli.cwd, env=os.environ | {"PATH": path}, check=True
+    )
+    assert summary(the_only_run(cli))["status"] == "finished"
+
+
+def test_a_config_that_contradicts_the_launcher_is_refused_with_both_numbers(cli):
+    write_config(cli.cwd)
+    for task in srun(cli, "--trainer.devices", 3):
+        task.refused("asks for 3", "srun started 2")
+    torchrun = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}
+    cli(*FIT, "--trainer.num_nodes", 3, env=torchrun).refused("num_nodes is 3", "torchrun runs on 2")
+    for task in srun(cli, "--run.dir", "."):
+        task.refused("holds other files")
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+def test_lightnings_other_ways_to_start_ranks(cli, self_launched, strategy):
+    write_config(cli.cwd, data=DATA, trainer={"devices": 2, "strategy": strategy})
+    cli(*FIT).ok()
+    assert_same_run(the_only_run(cli), self_launched)
+
+
+def test_nodes_that_start_their_own_ranks(cli, self_launched):
+    write_config(cli.cwd, data=DATA, trainer={"num_nodes": 2})
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    for node in [cli.start(*FIT, env=meeting | {"NODE_RANK": n}) for n in (0, 1)]:
+        node.wait().ok()
+    assert_same_run(the_only_run(cli), self_launched)
+
+
+def test_ranks_in_new_interpreters_as_on_gpus(cli, self_launched):
+    def script():
+        import threading
+
+        import pl_train
+
+        threading.Thread(target=threading.Event().wait, daemon=True).start()  # a process with threads is not forked
+        pl_train.Run("config.yaml", {"trainer.devices": 2}).fit()
+
+    write_config(cli.cwd, data=DATA)
+    cli.fork(script).wait().ok()
+    assert_same_run(the_only_run(cli), self_launched)
+
+
+def is_gone(group):
+    states = subprocess.run(["ps", "-e", "-o", "pgid=,stat="], capture_output=True, text=True, check=True).stdout
+    return not [line for line in states.splitlines() if line.split()[0] == str(group) and "Z" not in line]
+
+
+@pytest.mark.parametrize(
+    ("how", "rank", "said"),
+    [
+        ("raise", 0, "the user's own bug"),
+        ("raise", 2, "the user's own bug"),
+        ("SIGKILL", 1, "Rank 1 was killed by SIGKILL"),
+        ("SIGKILL", 0, ""),
+    ],
+)
+def test_when_a_rank_dies_its_error_is_shown_and_nothing_is_left(cli, how, rank, said):
+    write_config(cli.cwd, data={"workers": 1}, trainer={"devices": 3})
+    job = cli.start(*FIT, env={"KILL": "step:2", "SIGNAL": how, "KILL_RANK": rank, "KILL_ALONE": 1})
+    result = job.wait()
+    assert result.status == (1 if said else -9) and said in result.out, result.out
+    assert result.out.count("Traceback") == (how == "raise") and "peer" not in result.out, result.out
+    deadline = time.monotonic() + 60
+    while not is_gone(job.pid):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_a_rank_that_hangs_times_the_others_out(cli):
+    write_config(cli.cwd, trainer={"devices": 2}, distributed={"timeout_minutes": 0.15})
+    result = cli(*FIT, env={"KILL": "step:2", "SIGNAL": "hang", "KILL_RANK": 1})
+    assert result.status == 1 and "9000ms" in result.out, result.out
+
+
+def test_a_seed_for_each_rank(cli):
+    (cli.cwd / "drawing.py").write_text(
+        "import pathlib, random, torch, toy\nclass Net(toy.Net):\n  def on_train_start(self):\n"
+        "    pathlib.Path(f'rank{self.global_rank}').write_text(f'{self.head.bias.sum()} {torch.initial_seed()} {random.random()}')"
+    )
+    write_config(
+        cli.cwd, model={"class_path": "drawing.Net"}, trainer={"devices": 2, "max_epochs": 1, "limit_val_batches": 0}
+    )
+    cli(*FIT, "--distributed.seed_per_rank", env={"LOADS": "loads"}).ok()
+    first, second = ((cli.cwd / f"rank{n}").read_text().split() for n in (0, 1))
+    assert first[0] == second[0] and (first[1], second[1]) == ("7", "8") and first[2] != second[2]
+    assert sorted(map(int, (cli.cwd / "loads").read_text().split())) == list(range(40))
+
+
+def test_a_global_batch_size_sets_the_accumulation(cli):
+    write_config(cli.cwd, data={"size": 48}, trainer={"devices": 2}, lr_scheduler="pl_train.WarmupLinear")
+    assert (
+        "24 (4 x 2 ranks x 3 accumulated)"
+        in cli(*FIT, "--run.dir", "run", "--distributed.global_batch_size", 24).ok().out
+    )
+    cli(*FIT, "--run.dir", "by hand", "--trainer.accumulate_grad_batches", 3).ok()
+    assert_same_weights(weights(cli.cwd / "run"), weights(cli.cwd / "by hand"))
+    assert column(cli.cwd / "run", "lr") == column(cli.cwd / "by hand", "lr")
+    assert (
+        "effective batch stays 24"
+        in cli("fit", "--config", "run", "--trainer.devices", 3, "--trainer.max_epochs", 4).ok().out
+    )
+    cli(*FIT, "--distributed.global_batch_size", 20).refused("16 and 24")
+    cli(*FIT, "--distributed.global_batch_size", 24, "--trainer.accumulate_grad_batches", 3).refused("only one")

@@ -1,0 +1,130 @@
+"""`params`, `ema`, `checkpoint.trainable_only` and `evaluation.seed`."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import assert_same_weights, checkpoint, column, rows, summary, weights, write_config
+
+FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
+
+
+def settings_by_name(run):
+    groups = checkpoint(run)["pl_train"]["built"]["optimizers"][0]["groups"]
+    live = checkpoint(run)["optimizer_states"][0]["param_groups"]
+    return {name: values for group, values in zip(groups, live, strict=True) for name in group["params"]}
+
+
+@pytest.mark.parametrize(
+    "optimizer", [None, {"class_path": "AdamW", "init_args": {"lr": 0.01}}], ids=["module's", "config's"]
+)
+def test_freezing_groups_layer_decay_and_undecayed_biases(cli, optimizer):
+    params = {
+        "freeze": [r"^encoder\.0"],
+        "groups": [{"match": "^head", "lr": 0.1, "weight_decay": 0.3}],
+        "decay_biases_and_norms": False,
+        "layer_decay": {"rate": 0.5, "layers": ["^embedding|^encoder", r"^blocks\.(\d+)"]},
+    }
+    write_config(cli.cwd, params=params, optimizer=optimizer)
+    out = cli(*FIT).ok().out
+    cli("export", "--config", "config.yaml", "--out", "first.safetensors").ok()
+
+    found = {name: (group["lr"], group["weight_decay"]) for name, group in settings_by_name(cli.cwd / "run").items()}
+    assert (found["head.weight"], found["head.bias"]) == ((pytest.approx(0.1), 0.3), (pytest.approx(0.1), 0))
+    assert (found["blocks.1.0.weight"], found["blocks.0.0.bias"]) == ((0.005, 0.01), (0.0025, 0))
+    assert (found["embedding.weight"], found["encoder.1.weight"]) == ((0.00125, 0.01), (0.00125, 0))
+    assert "1,924 trainable" in out and "^head, 64 parameters, lr 0.1, decay 0.3" in out
+    first, last = safetensors.torch.load_file(cli.cwd / "first.safetensors"), weights(cli.cwd / "run")
+    assert [name for name in last if torch.equal(first[name], last[name])] == ["encoder.0.weight", "encoder.0.bias"]
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        {"class_path": "pl_train.WarmupCosine", "init_args": {"warmup_steps": 3, "min_lr": 0.001}},
+        {"class_path": "OneCycleLR", "init_args": {"max_lr": 0.01, "total_steps": 30}, "interval": "step"},
+        {"class_path": "CosineAnnealingLR", "init_args": {"T_max": 4}},
+    ],
+    ids=lambda spec: spec["class_path"],
+)
+def test_schedules_keep_the_groups_ratio(cli, scheduler):
+    write_config(cli.cwd, params={"groups": [{"match": "^head", "lr": 0.05}]}, lr_scheduler=scheduler)
+    cli(*FIT).ok()
+    rest, head = column(cli.cwd / "run", "lr/0"), column(cli.cwd / "run", "lr/1")
+    assert len(set(rest)) > 2 and head == pytest.approx([5 * rate for rate in rest])
+
+
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [
+        ({"freeze": [r"^encodr\."]}, ["params.freeze", "encoder.0.bias"]),
+        ({"groups": [{"match": "heda", "lr": 1}]}, ["params.groups", "head.bias"]),
+        ({"freeze": ["("]}, ["regular expression"]),
+        ({"freeze": ["."]}, ["no parameter to train"]),
+        ({"freeze": ["head"], "groups": [{"match": "head", "lr": 1}]}, ["frozen"]),
+    ],
+    ids=str,
+)
+def test_a_pattern_that_does_nothing_is_refused(cli, params, words):
+    write_config(cli.cwd, params=params)
+    cli(*FIT).refused(*words)
+
+
+def test_the_average_is_validated_saved_and_exported_and_leaves_training_alone(cli):
+    write_config(cli.cwd, data={"size": 4}, trainer={"max_epochs": 1})
+    history = []
+    for epochs in (1, 2, 3):
+        cli(*FIT, "--run.dir", "plain", "--trainer.max_epochs", epochs).ok()
+        history.append(weights(cli.cwd / "plain"))
+    cli(*FIT, "--trainer.max_epochs", 3, "--ema.decay", 0.75).ok()
+    run = cli.cwd / "run"
+
+    expected = (history[0]["head.weight"] * 0.75 + history[1]["head.weight"] * 0.25) * 0.75 + history[2][
+        "head.weight"
+    ] * 0.25
+    assert torch.allclose(weights(run)["head.weight"], expected)
+    assert_same_weights(checkpoint(run)["pl_train"]["trained"], history[2])
+    assert column(run, "val_loss")[1:] != column(cli.cwd / "plain", "val_loss")[1:]
+    cli("validate", "--config", "run").ok()
+    assert json.loads((run / "eval/validate.json").read_text())["val_loss"] == summary(run)["best"]["value"]
+    cli("export", "--config", "run", "--out", "out.safetensors").ok()
+    assert_same_weights(safetensors.torch.load_file(cli.cwd / "out.safetensors"), weights(run, "best"))
+
+
+@pytest.mark.parametrize("more", [[], ["--bitsandbytes.linear", "true"], ["--trainer.devices", 2]], ids=str)
+def test_trainable_only_checkpoints(cli, more):
+    write_config(cli.cwd, trainer={"max_epochs": 1})
+    cli(*FIT, "--run.dir", "base").ok()
+    tune = [
+        *FIT,
+        "--weights.path",
+        "base",
+        "--params.freeze",
+        "[^blocks, ^embedding]",
+        "--trainer.max_epochs",
+        3,
+        *more,
+    ]
+    cli(*tune, "--run.dir", "whole").ok()
+    cli(*tune, "--checkpoint.trainable_only", env={"KILL": "step:12"})
+    cli(*tune, "--checkpoint.trainable_only").ok()
+    run = cli.cwd / "run"
+
+    assert {name.split(".")[0] for name in weights(run)} == {"encoder", "head"}
+    assert rows(run) == rows(cli.cwd / "whole")
+    cli("export", "--config", "run", "--out", "out.safetensors").ok()
+    assert_same_weights(safetensors.torch.load_file(cli.cwd / "out.safetensors"), weights(cli.cwd / "whole", "best"))
+    cli("validate", "--config", "run").ok()
+
+    cli(*FIT, "--run.dir", "base", "--trainer.max_epochs", 2).ok()
+    cli("validate", "--config", "run").refused("frozen weights", "no longer the same")
+
+
+def test_seeded_validation_compares_across_epochs_and_leaves_training_alone(cli):
+    write_config(cli.cwd, data={"noisy_val": True}, evaluation={"seed": 5})
+    cli(*FIT).ok()
+    cli(*FIT, "--run.dir", "unvalidated", "--trainer.limit_val_batches", 0).ok()
+    assert_same_weights(weights(cli.cwd / "run"), weights(cli.cwd / "unvalidated"))
+    cli(*FIT, "--run.dir", "still", "--model.lr", 0).ok()
+    assert len(set(column(cli.cwd / "still", "val_loss"))) == 1

@@ -1,0 +1,73 @@
+"""The package as it is installed, outside the checkout, and the layers of its imports."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FEATURES = ("checkpoint", "distributed", "optim", "speed", "tracking", "data")
+LAYERS = [
+    ("__main__", "cli"),
+    ("commands",),
+    ("run", "job", "plan", "building", "failures", "isolation"),
+    ("config",),
+    FEATURES,
+    ("internals",),
+    ("rundir", "secrets", "errors"),
+]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_elsewhere_it_runs_the_quickstart(tmp_path, source):
+    copy = tmp_path / "checkout"
+    for name in ("pl_train", "configs"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", copy)  # by way of the source archive
+        (target,) = copy.glob("dist/*.whl")
+    else:
+        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Test"]):
+            run("git", *command, cwd=copy)
+        target = f"git+file://{copy}"
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, target)
+    shutil.rmtree(copy)
+
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in run(
+        sys.executable, "-c", "from pl_train.config.files import recipes; print(recipes())", **elsewhere
+    )
+    assert (site / "pl_train/py.typed").exists()
+    short = ["--trainer.max_steps", 2, "--trainer.limit_val_batches", 1]
+    assert "finished    2 steps" in run(site / "bin/pl-train", "fit", "--config", "quickstart", *short, **elsewhere)
+
+
+def test_imports_point_down_and_nothing_imports_the_tasks():
+    level = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    wrong = []
+    for path in (ROOT / "pl_train").rglob("*.py"):
+        owner = path.relative_to(ROOT / "pl_train").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("pl_train.") and owner in level:
+                imported = node.module.split(".")[1]
+                if level.get(imported, -1) < level[owner]:
+                    wrong.append(f"{path.name} imports {node.module}")
+    assert wrong == []
+
+
+def test_heavy_dependencies_wait_for_their_key():
+    script = "import sys, pl_train.run; print([name for name in ('wandb', 'bitsandbytes', 'deepspeed') if name in sys.modules])"
+    assert run(sys.executable, "-c", script).strip() == "[]"

@@ -1,0 +1,135 @@
+"""With the real client: offline, or pointed at a closed port of this machine."""
+
+import json
+import socket
+import struct
+
+import pytest
+from helpers import column, snapshot, summary, write_config
+from wandb.proto.wandb_internal_pb2 import Record
+
+FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
+BLOCK = 32768
+
+
+def records(path):
+    """A .wandb file is a LevelDB log: blocks of fragments, each with a 7-byte header, after one of the file's own."""
+    content, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        if BLOCK - at % BLOCK < 7:
+            at += BLOCK - at % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, at)
+        pending, at = pending + content[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def logged(run):
+    """For each start of the run: its run record, and its rows."""
+    starts = []
+    for path in sorted(run.rglob("offline-run-*/*.wandb")):
+        found = list(records(path))
+        history = [each.history.item for each in found if each.HasField("history")]
+        rows = [{".".join(item.nested_key) or item.key: json.loads(item.value_json) for item in row} for row in history]
+        starts.append((next(each.run for each in found if each.HasField("run")), rows))
+    return starts
+
+
+@pytest.fixture
+def home(tmp_path_factory):
+    return {"HOME": tmp_path_factory.mktemp("home"), "WANDB_MODE": "offline"}
+
+
+def test_rank_zero_logs_everything_and_a_resume_continues_the_same_run(cli, home):
+    wandb = {"mode": "offline", "project": "demo", "entity": "lab", "group": "g", "job_type": "j", "tags": ["b"]}
+    write_config(cli.cwd, wandb=wandb, run={"name": "first", "tags": ["a"]}, optimizer="SGD", trainer={"devices": 2})
+    assert cli(*FIT, env=home | {"KILL": "step:7", "SIGNAL": "SIGTERM", "KILL_ALONE": 1}).status == 143
+    assert "wandb:" not in cli(*FIT, env=home).ok().out
+    cli("validate", "--config", "run", env=home).ok()
+
+    (first, early), (second, late) = logged(cli.cwd / "run")
+    assert first.run_id == second.run_id == summary(cli.cwd / "run")["id"]
+    described = (first.project, first.entity, first.display_name, first.run_group, first.job_type, list(first.tags))
+    assert described == ("demo", "lab", "first", "g", "j", ["a", "b"])
+    config = {item.key: json.loads(item.value_json) for item in first.config.update}
+    assert (config["seed_everything"], config["optimizer"]["class_path"], config["trainer"]["devices"]) == (
+        7,
+        "torch.optim.SGD",
+        2,
+    )
+    assert [row["val_loss"] for row in early + late if "val_loss" in row] == column(cli.cwd / "run", "val_loss")
+    assert {path.name for path in cli.cwd.iterdir()} <= {"config.yaml", "toy.py", "run", "__pycache__"}
+
+    cli("validate", "--config", "run", "--wandb.mode", "offline", env=home).ok()
+    assert len(logged(cli.cwd / "run/eval")) == 1
+
+
+def test_disabled_starts_nothing(cli):
+    write_config(cli.cwd, wandb={"mode": "disabled"}, trainer={"max_steps": 1})
+    cli(*FIT).ok()
+    assert not (cli.cwd / "run/wandb").exists()
+
+
+def test_without_a_key_or_a_terminal_it_does_not_wait_for_a_login(cli, home):
+    write_config(cli.cwd, wandb={"mode": "online"})
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        cli(*FIT, env=home | {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}).refused("wandb login")
+    assert not (cli.cwd / "run").exists()
+
+
+def test_a_failure_in_mid_run_costs_no_training(cli, home):
+    (cli.cwd / "sabotage.py").write_text(
+        """
+import os, pathlib, toy
+
+class Net(toy.Net):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            # The only child of this process is wandb's service.
+            (service,) = pathlib.Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+            os.kill(int(service), 9)
+"""
+    )
+    write_config(cli.cwd, model={"class_path": "sabotage.Net"}, wandb={"mode": "offline"}, trainer={"max_epochs": 6})
+    out = cli(*FIT, env=home).ok().out
+    assert summary(cli.cwd / "run")["step"] == 60 and len(column(cli.cwd / "run", "val_loss")) == 6
+    assert "Traceback" not in out, out
+
+
+def test_a_secret_is_written_nowhere(cli, home):
+    (cli.cwd / "private.py").write_text(
+        """
+import toy
+
+class Net(toy.Net):
+    def __init__(self, token: str, url: str, plain: str):
+        super().__init__()
+        self.save_hyperparameters()
+        assert self.hparams.token == "hunter2-" + "hunter2" and url.endswith(token)
+        print("logging in with", token)
+"""
+    )
+    arguments = {
+        "token": "${oc.env:HF_TOKEN}",
+        "url": "db://me:${model.init_args.token}",
+        "plain": "${oc.env:MAX_TOKENS}",
+    }
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "run/csv"}}
+    write_config(
+        cli.cwd,
+        model={"class_path": "private.Net", "init_args": arguments},
+        wandb=True,
+        trainer={"logger": logger, "max_epochs": 1},
+    )
+    env = home | {"HF_TOKEN": "hunter2-hunter2", "MAX_TOKENS": "512"}
+    out = cli(*FIT, env=env).ok().out
+    out += cli("fit", "--config", "run", "--trainer.max_epochs", 2, env=env).ok().out
+    out += cli("fit", "--config", "run", "--print_config", env=env).ok().out
+
+    assert "hunter2" not in out
+    assert [path for path, content in snapshot(cli.cwd / "run").items() if b"hunter2" in content] == []
+    written = (cli.cwd / "run/config.yaml").read_text()
+    assert "token: ${oc.env:HF_TOKEN}" in written and "plain: '512'" in written
