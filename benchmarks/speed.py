@@ -84,7 +84,7 @@ class Case:
 
 
 CASES = {
-    "mlp": Case(mlp, (32, 32), 10, 1500, clip=None),
+    "mlp": Case(mlp, (32, 32), 10, 700, clip=None),
     "gpt_1m": Case(partial(Gpt, 6, 128, 128, 65), (16, 128), 65, 10, is_text=True),
     "resnet18": Case(resnet18, (128, 3, 32, 32), 10, 300),
     "gpt_10m": Case(partial(Gpt, 6, 384, 256, 65), (64, 256), 65, 200, is_text=True),
@@ -303,9 +303,7 @@ def main():
     has_gpu = torch.cuda.device_count() > 0  # `is_available` would start CUDA, which a fork cannot inherit
     default = ["gpt_10m" if has_gpu else "gpt_1m"] if options.switches else ["mlp"]
     default += ["resnet18", "gpt_10m", "gpt_124m"] if has_gpu and not options.switches else []
-    print(
-        f"{torch.get_num_threads()} threads, torch {torch.__version__}, Lightning {pl.__version__}"
-    )
+    print(f"{torch.get_num_threads()} threads, torch {torch.__version__}, Lightning {pl.__version__}")
     for name in options.models or default:
         device = "cuda" if has_gpu and name != "mlp" else "cpu"
         entries = SWITCHES if options.switches else contenders(device)

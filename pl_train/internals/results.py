@@ -90,7 +90,7 @@ def restore_training_sums(trainer: Trainer, saved: dict[str, Any]) -> None:
             attribute = each["meta"]["metric_attribute"]
             if attribute not in saved["metrics"]:
                 continue
-            result.value = module.get_submodule(attribute)  # type: ignore[assignment]
+            result.value = module.get_submodule(attribute)
         results[key] = result
     connector._callback_metrics = saved["callback_metrics"]
     connector._progress_bar_metrics = saved["progress_bar_metrics"]

@@ -123,7 +123,7 @@ class _Int8Matmul(torch.autograd.Function):
         return nn.functional.linear(input, _dequantized(rows, scale, input.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, scale = ctx.saved_tensors
         return gradient @ _dequantized(rows, scale, gradient.dtype), None, None
 

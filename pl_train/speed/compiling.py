@@ -80,6 +80,11 @@ class Compiler(Wrapping):
             for forward, compiled in self._compiled.items():
                 forward.run = compiled
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if type(exception).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            exception.add_note("This came up in compiling. `--speed.compile false` runs the model as plain Python.")
+        self.teardown()
+
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module.automatic_optimization:
             self._run_plainly()  # before a callback can use the model for something else, such as sampling

@@ -66,7 +66,7 @@ class Utilisation(Hooks):
         if trainer.lightning_module.automatic_optimization:
             self._stop()  # an optimizer's own products are not the model's
 
-    def _stop(self, *_: Any) -> None:
+    def _stop(self, *_: Any, **__: Any) -> None:
         if self._count:
             self._counting.close()
             total, items = self._count.total, self._throughput.items_in_batch

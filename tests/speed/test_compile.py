@@ -93,6 +93,15 @@ def test_a_step_that_depends_on_python_gives_the_eager_result(shared_cli, fit):
     assert_close_runs(shared_cli.cwd / "python", shared_cli.cwd / "traced")
 
 
+def test_a_failure_to_compile_names_the_way_out(shared_cli, fit):
+    def broken(graph, inputs):
+        raise RuntimeError("no code for this")
+
+    config = write_config(shared_cli.cwd, "broken.yaml", model=SMALL, speed=True)
+    result = fit(config, "broken", backend=broken)
+    assert result.status == 1 and "no code for this" in result.out and "--speed.compile false" in result.out
+
+
 class Counting(torch.nn.Module):
     def __init__(self):
         super().__init__()
