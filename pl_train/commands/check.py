@@ -159,7 +159,8 @@ class Checker:
         stop = after[0]["step"]
         if first == len(whole) == len(parts):
             self.say("ok", "resume", f"exact: stopped at step {stop}, it goes on to the same weights")
-            if own := [name for name in lost if not name.startswith("the global")]:
+            own = [name for name in lost if not name.startswith("the global")]
+            if own and (self.real["zero"] or {}).get("stage") != 3:  # which keeps its own counts on each child
                 problem = f"{_some(dict.fromkeys(own))} is not restored, which changed nothing in these steps."
                 self.say("note", "resume", problem, f"If training depends on it later: {KEEP_STATE}")
             return
