@@ -168,7 +168,7 @@ class Job:
             )
         self.stack.enter_context(building.process_group(self.trainer, team))
 
-    def _fit(self) -> None:
+    def _fit(self) -> bool:
         config, settings, start, team, facts = self.config, self.config.settings, self.start, self.team, self.facts
         values = config.settled(start.run_dir.path, start.seed)
         self.terminal.log(f"--- config ---\n{config.to_yaml(values)}---\n")
@@ -219,6 +219,7 @@ class Job:
             self.trainer.fit(self.model, datamodule=self.data, ckpt_path=start.ckpt_path)
         if team.rank == 0:
             print_block(record.closing_facts() | best_of(start.run_dir.read_summary()) | self._next_command())
+        return True
 
     def _evaluate(self) -> Any:
         settings = self.config.settings

@@ -117,12 +117,11 @@ def _changes(config: Config, earlier: dict[str, Any]) -> dict[str, tuple[Any, An
     return changes.training_changes(earlier, now, config.given)
 
 
-def _named_checkpoint(config: Config, run_dir: RunDir | None) -> Path | None:
+def _named_checkpoint(config: Config, run_dir: RunDir | None, is_insisted_on: bool = False) -> Path | None:
     """`ckpt_path`, unless it is the one that this very run was started from."""
     name = config.settings.ckpt_path
-    if name is None or (
-        run_dir and run_dir.last.exists() and name == (_written_config(run_dir) or {}).get("ckpt_path")
-    ):
+    is_origin = run_dir and run_dir.last.exists() and name == (_written_config(run_dir) or {}).get("ckpt_path")
+    if name is None or (is_origin and not is_insisted_on):
         return None
     path = Path(name).expanduser()
     if name in ("best", "last") and not path.exists():
@@ -139,11 +138,12 @@ def plan_fit(config: Config, claims: ExitStack) -> Start:
     settings, messages = config.settings, []
     is_trial = settings.run.debug or bool(config.values["trainer"]["fast_dev_run"])
     run_dir = _named_run(config) or _run_of_slurm_job(config) or _new_run(config)
-    was_trial = run_dir.read_summary().get("debug", False)
-    if is_trial and not was_trial and run_dir.read_summary().get("status", "untrained") != "untrained":
+    found = {} if run_dir.is_unnamed else run_dir.read_summary()
+    was_trial = found.get("debug", False)
+    if is_trial and not was_trial and found.get("status", "untrained") != "untrained":
         messages.append(f"{run_dir.path} holds a real run, which this trial leaves alone.")
         run_dir = _new_run(config)
-    is_fresh = is_trial or was_trial
+    is_fresh = is_trial or was_trial or run_dir.is_unnamed
     named = None if settings.ckpt_path == "last" else _named_checkpoint(config, None if is_fresh else run_dir)
     saved = storage.ours(peek(named, settings.trusted)) if named else {}
     claims.enter_context(run_dir.claimed(exclusive=True))
@@ -195,16 +195,19 @@ def _judge_changes(config: Config, start: Start, is_own: bool) -> None:
 def plan_evaluation(config: Config, claims: ExitStack | None) -> Start:
     """Without `claims`, as for `export`, no directory is made."""
     run_dir = _named_run(config)
-    ckpt_path = _named_checkpoint(config, run_dir) or (run_dir.trained_weights() if run_dir else None)
+    ckpt_path = _named_checkpoint(config, run_dir, ("ckpt_path",) in config.layers.flags) or (
+        run_dir.trained_weights() if run_dir else None
+    )
     if ckpt_path:
         peek(ckpt_path, config.settings.trusted)
+        storage.verify(ckpt_path)
         source = str(ckpt_path)
     elif config.settings.weights:
         source = str(config.settings.weights.file())
     else:
         source = "the model as built: there is no checkpoint, and no `weights`"
     run_dir = run_dir or (RunDir.holding(ckpt_path) if ckpt_path else None) or _new_run(config)
-    earlier = _written_config(run_dir)
+    earlier = None if run_dir.is_unnamed else _written_config(run_dir)
     start = Start(run_dir, "", _seed(config, earlier), ckpt_path, messages=[f"{'using':<11} {source}"])
     if claims is not None:
         claims.enter_context(run_dir.claimed(exclusive=False))

@@ -99,12 +99,10 @@ class Run:
         return out
 
     def _fit(self, overrides: Overrides) -> None:
-        is_new = self._execute("fit", overrides)
-        if self._latest.settings.evaluation.test_after_fit and (is_new is not False or not self._has_test()):
+        has_trained = self._execute("fit", overrides)
+        is_tested = self._dir is not None and (RunDir(self._dir).eval / "test.json").exists()
+        if self._latest.settings.evaluation.test_after_fit and (has_trained or not is_tested):
             self._execute("test", [*_pairs(overrides), ("ckpt_path", None), ("wandb", False)])
-
-    def _has_test(self) -> bool:
-        return self._dir is not None and (RunDir(self._dir).eval / "test.json").exists()
 
     def _configure(self, overrides: Overrides) -> Config:
         pinned = [("run.dir", escape(str(self._dir)))] if self._is_dir_ours else []
@@ -123,7 +121,8 @@ class Run:
                 self._dir = start.run_dir.path
                 self._is_dir_ours = command == "fit" or start.ckpt_path is None
             if start.is_finished:
-                return self._say_finished(config, start, team)
+                self._say_finished(config, start, team)
+                return False
             job = Job(command, config, start, team, self._command_line)
             if layout.launcher is None and layout.per_node > 1:
                 ranks = Ranks(team.layout, job.run_as, mentions=repr(config.values))
@@ -138,14 +137,13 @@ class Run:
             finally:
                 self._job = job if hasattr(job, "trainer") else None
 
-    def _say_finished(self, config: Config, start: Start, team: Team) -> bool:
+    def _say_finished(self, config: Config, start: Start, team: Team) -> None:
         summary = start.run_dir.read_summary()
         if team.rank == 0 and not config.settings.run.quiet:
             print(f"{start.run_dir.path} is finished. A larger trainer.max_steps or trainer.max_epochs continues it.")
             print_block(best_of(summary))
         if self._objects and self._job is None and start.ckpt_path:
             self._job = _loaded(config, start)  # a cell that is run again has made a new, untrained model
-        return False
 
     @property
     def _built(self) -> Job:
@@ -155,14 +153,17 @@ class Run:
                 self._job = _loaded(config, plan.plan_evaluation(config, None))
         return self._job
 
+    def _given_or_built(self, key: str) -> Any:
+        return self._objects[key] if key in self._objects else getattr(self._built, key)
+
     @property
     def model(self) -> LightningModule:
         """The model of the latest command. Before any, it is built with the weights that `validate` would use."""
-        return self._objects["model"] if "model" in self._objects else self._built.model  # type: ignore[return-value]
+        return self._given_or_built("model")
 
     @property
     def data(self) -> LightningDataModule | None:
-        return self._objects["data"] if "data" in self._objects else self._built.data  # type: ignore[return-value]
+        return self._given_or_built("data")
 
     @property
     def trainer(self) -> Trainer:

@@ -1,5 +1,6 @@
 """The run directory: where its files are, who may write in it, and its summary."""
 
+import itertools
 import json
 import os
 import shutil
@@ -80,7 +81,12 @@ def refuse_newer(version: Any, path: Path) -> None:
 
 
 class RunDir:
+    is_unnamed = False
+
     def __init__(self, path: Path) -> None:
+        self._place(path)
+
+    def _place(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
         self.log = path / "train.log"
@@ -94,13 +100,10 @@ class RunDir:
 
     @classmethod
     def new(cls, parent: Path) -> "RunDir":
-        """A timestamped directory under `parent` whose name nobody has taken."""
-        stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-        path, attempt = parent / stamp, 1
-        while path.exists():
-            attempt += 1
-            path = parent / f"{stamp}_{attempt}"
-        return cls(path)
+        """A timestamped directory under `parent`. Claiming it settles its name, as others may start this second."""
+        run_dir = cls(parent / datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
+        run_dir.is_unnamed = True
+        return run_dir
 
     @classmethod
     def holding(cls, file: Path) -> "RunDir | None":
@@ -132,12 +135,11 @@ class RunDir:
     @contextmanager
     def claimed(self, exclusive: bool) -> Iterator[None]:
         """Make or open the directory. If the config proves wrong before a new run has saved, nothing is left of it."""
-        is_new = not self.is_run()
-        before = self._harmless_files() if is_new else set()
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = FileLock(self.path / ".lock", timeout=2)
+        is_new = self.is_unnamed or not self.is_run()
+        before = self._harmless_files() if is_new and not self.is_unnamed else set()
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            made = self._make()
+            lock = FileLock(self.path / ".lock", timeout=2)
             if exclusive:
                 lock.acquire()
             if is_new:
@@ -154,6 +156,20 @@ class RunDir:
             raise
         finally:
             lock.release()
+
+    def _make(self) -> list[Path]:
+        """Returns the folders that were not there before."""
+        made = [folder for folder in self.path.parents if not folder.exists()]
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        first = self.path
+        for attempt in itertools.count(2):
+            with suppress(FileExistsError):
+                self.path.mkdir()
+                return [self.path, *made]
+            if not self.is_unnamed:
+                break
+            self._place(first.with_name(f"{first.name}_{attempt}"))
+        return made
 
     def _harmless_files(self) -> set[Path]:
         if self.path.is_file():

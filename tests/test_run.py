@@ -1,5 +1,6 @@
 """The run directory, evaluation, what is printed, and `Run`."""
 
+import copy
 import json
 import os
 import pty
@@ -27,6 +28,7 @@ from helpers import (
 
 import pl_train
 from pl_train.cli import main
+from pl_train.rundir import RunDir
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 
@@ -120,6 +122,19 @@ def test_without_run_dir_each_command_is_a_new_run_that_says_how_to_resume(cli):
     resume = next(line for line in out.splitlines() if line.startswith("to resume")).split()[3:]
     assert "from step 10" in cli(*resume).ok().out
     assert summary(first)["status"] == "finished"
+
+
+def test_jobs_that_start_in_the_same_second_get_a_directory_each(tmp_path):
+    first = RunDir.new(tmp_path)
+    second = copy.copy(first)
+    with first.claimed(exclusive=True), second.claimed(exclusive=True):
+        assert second.path.name == f"{first.path.name}_2"
+
+
+def test_a_model_checkpoint_may_not_take_our_names(cli):
+    saver = {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "run/checkpoints", "save_last": True}}
+    write_config(cli.cwd, trainer={"callbacks": [saver]})
+    cli(*FIT).refused("another dirpath")
 
 
 def test_someone_elses_folder_is_refused_untouched(cli):

@@ -78,6 +78,16 @@ class Keeper(Hooks, Checkpoint):
     def best(self) -> dict[str, Any] | None:
         return {"metric": self.monitor, "mode": self.settings.mode, **self.kept[0]} if self.kept else None
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for other in trainer.checkpoint_callbacks:
+            folder = getattr(other, "dirpath", None)
+            takes_our_names = getattr(other, "save_last", None) or getattr(other, "filename", None) in ("last", "best")
+            if folder and takes_our_names and Path(folder).resolve() == self.run_dir.checkpoints.resolve():
+                raise ConfigError(
+                    f"Your {type(other).__name__} would overwrite the run's own last.ckpt or best.ckpt in {folder}. "
+                    "Give it another dirpath."
+                )
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved = self.resume.own.get("keeper")
         if saved and (saved["monitor"], saved["mode"]) == (self.monitor, self.settings.mode):

@@ -56,7 +56,9 @@ class Resume(Hooks):
         is_prefetched = is_training and any(sized_len(loader) is None for loader in loaders)
         # A loader that is returned again keeps its wrapper, and so its living workers.
         known = {id(wrapper.source): wrapper for wrapper in self._loaders[is_training]}
-        wrappers = [known.pop(id(loader), None) or resumable(loader, is_prefetched) for loader in loaders]
+        wrappers = [
+            known.pop(id(loader)) if id(loader) in known else resumable(loader, is_prefetched) for loader in loaders
+        ]
         for wrapper in wrappers:
             wrapper.asleep = self._is_waiting
         self._loaders[is_training] = wrappers
@@ -273,5 +275,5 @@ def _plain_attributes(module: LightningModule) -> dict[str, str]:
         for name, value in vars(child).items():
             is_small = isinstance(value, torch.Tensor) and value.numel() <= 16 and not value.is_meta
             if (isinstance(value, int | float) and name != "training") or is_small:
-                found[f"{prefix}.{name}".lstrip(".")] = repr(value.tolist() if is_small else value)  # type: ignore[union-attr]
+                found[f"{prefix}.{name}".lstrip(".")] = repr(value.tolist() if is_small else value)
     return found

@@ -78,7 +78,7 @@ def load(path: Path, trusted: bool, lazily: bool = False) -> Any:
 def verify(path: Path) -> None:
     """Check each tensor's checksum, which `torch.load` does not."""
     try:
-        if path.is_file():
+        if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():
                     raise zipfile.BadZipFile

@@ -50,7 +50,7 @@ class Tape:
 
     def replay(self, saved: Pass, start: int = 0) -> Iterator[Any]:
         """The pass that `saved` describes, from a source that stands after `start` items. Then it goes on live."""
-        record = copy.deepcopy(saved) | {"pulled": start}
+        record: Pass = copy.deepcopy(saved) | {"pulled": start}
         self.passes.append(record)
         self._left = {}
         self.streams.set(record["marks"].get(0, {}))

@@ -39,7 +39,8 @@ class TrainableOnly(Hooks):
         if changed := [name for name, saved in left_out.items() if self._base.get(name) != saved]:
             raise ConfigError(
                 f"The checkpoint leaves out its frozen weights, and {len(changed)} of them are no longer the same "
-                f"({', '.join(changed[:3])}).\nRestore the pretrained weights, `weights` or the seed that it was made with."
+                f"({', '.join(changed[:3])}).\n"
+                "Restore the pretrained weights, `weights` or the seed that it was made with."
             )
         module = trainer.lightning_module
         if module.strict_loading and (odd := self._names ^ {*left_out, *checkpoint["state_dict"]}):

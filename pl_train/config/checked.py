@@ -155,7 +155,7 @@ def _qualify(spec: Any, home: ModuleType) -> None:
     """A bare name means torch's class, also once bitsandbytes or DeepSpeed has brought a namesake."""
     if not isinstance(spec, dict) or not isinstance(name := spec.get("class_path"), str) or not hasattr(home, name):
         return
-    arguments = spec.get("init_args") if isinstance(spec.get("init_args"), dict) else {}
+    arguments = spec["init_args"] if isinstance(spec.get("init_args"), dict) else {}
     spec["class_path"] = f"{'lightning.pytorch.cli' if 'monitor' in arguments else home.__name__}.{name}"
     for inner in arguments.get("schedulers") or ():
         _qualify(inner, home)

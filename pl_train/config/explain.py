@@ -123,4 +123,4 @@ def refusal_inside(error: BaseException) -> ConfigError:
     cause: BaseException | None = error
     while cause and not isinstance(cause, ConfigError):
         cause = cause.__cause__ or cause.__context__
-    return cause or ConfigError(_wrong_value(str(error)))
+    return cause if isinstance(cause, ConfigError) else ConfigError(_wrong_value(str(error)))

@@ -11,8 +11,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from pl_train.checkpoint.keeper import CheckpointSettings
 from pl_train.checkpoint.weights import WeightsSettings
 from pl_train.distributed.evaluation import EvaluationSettings
-from pl_train.distributed.prediction import PredictionSettings
 from pl_train.distributed.ranks import DistributedSettings
+from pl_train.distributed.shares import PredictionSettings
 from pl_train.distributed.zero import ZeroSettings
 from pl_train.optim.eightbit import EightBitSettings
 from pl_train.optim.ema import EmaSettings

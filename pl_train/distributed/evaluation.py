@@ -101,8 +101,8 @@ class ExactEvaluation(Hooks):
         place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         if isinstance(sampler, DistributedSampler):
             # The user's own. Its padding stands at the end of the last ranks' shares.
-            count = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-            share = Share(sampler, min(count, len(sampler)), 0, 1)
+            unpadded = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+            share = Share(sampler, min(unpadded, len(sampler)), 0, 1)
             drop_last = is_plain and indices.drop_last
         elif not self.may_shard or isinstance(getattr(indices, "sampler", None), DistributedSampler):
             return loader

@@ -81,8 +81,8 @@ def find_layout(trainer: dict[str, Any]) -> Layout:
     if launched:
         if per_node != launched.per_node:
             raise ConfigError(
-                f"trainer.devices asks for {per_node} ranks a node, but {launched.launcher} started {launched.per_node}. "
-                "Leave it at auto to follow the launcher."
+                f"trainer.devices asks for {per_node} ranks a node, but {launched.launcher} started "
+                f"{launched.per_node}. Leave it at auto to follow the launcher."
             )
         if nodes not in (1, launched.nodes):
             raise ConfigError(f"trainer.num_nodes is {nodes}, but {launched.launcher} runs on {launched.nodes}.")
@@ -126,7 +126,7 @@ def _launched() -> Layout | None:
     elif _is_under_srun():
         launcher, size = "srun", int(env.get("SLURM_STEP_NUM_TASKS", env["SLURM_NTASKS"]))
         rank, local = int(env["SLURM_PROCID"]), int(env.get("SLURM_LOCALID", 0))
-        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or env.get("SLURM_JOB_NUM_NODES", 1))
+        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or env.get("SLURM_JOB_NUM_NODES", "1"))
         per_node = max(1, size // nodes)
         hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
         first_host = SLURMEnvironment.resolve_root_node_address(hosts) if hosts and nodes > 1 else "127.0.0.1"

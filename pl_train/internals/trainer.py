@@ -121,7 +121,7 @@ def _after_closure(listeners: list[Any], original: Callable[..., None], module: 
 
 def without_launcher(strategy: Strategy) -> Strategy:
     """`strategy`, for ranks that are already running. It then works in a notebook too."""
-    strategy._configure_launcher = type(None)  # type: ignore[method-assign, assignment]
+    strategy._configure_launcher = type(None)  # type: ignore[method-assign]
     return strategy
 
 
@@ -143,11 +143,11 @@ def unscale_before_clipping(optimizer: Optimizer) -> None:
     optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
 
-def logged_hyperparameters(trainer: pl.Trainer) -> dict[str, Any] | None:
+def logged_hyperparameters(trainer: Any) -> dict[str, Any] | None:
     """What Lightning would hand to each logger's `log_hyperparams`."""
     owners = [
         each for each in (trainer.datamodule, trainer.lightning_module) if getattr(each, "_log_hyperparams", False)
-    ]  # type: ignore[attr-defined]
+    ]
     merged = {name: value for each in owners for name, value in each.hparams_initial.items() if name != "_class_path"}
     return merged if owners else None
 

@@ -99,8 +99,8 @@ class EightBit(Hooks):
         is_loaded = any(id(table) in self._loaded or not table.weight.requires_grad for table in self._tables)
         if is_hub_model or is_loaded:
             raise ConfigError(
-                "bitsandbytes.embedding: stable adds a new LayerNorm after each table, which damages pretrained weights.\n"
-                "It is for training from scratch. Use `embedding: true` here."
+                "bitsandbytes.embedding: stable adds a new LayerNorm after each table, which damages pretrained "
+                "weights.\nIt is for training from scratch. Use `embedding: true` here."
             )
         for table in self._tables:
             if type(table) is not nn.Embedding and not type(table).__module__.startswith("bitsandbytes."):

@@ -87,7 +87,7 @@ def _total_steps(trainer: Trainer) -> int | None:
 
 
 class Progress(Hooks):
-    """A bar on a terminal, and elsewhere a plain line now and then. Between draws a step costs one look at the clock."""
+    """A bar on a terminal, and elsewhere a plain line now and then. Between draws a step only reads the clock."""
 
     def __init__(self, terminal: Terminal) -> None:
         self.terminal = terminal

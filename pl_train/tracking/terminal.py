@@ -14,9 +14,10 @@ from pl_train.secrets import Secrets
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # What the opening block says better, what no longer holds here, and advertisements.
 CHATTER = re.compile(
-    r"\W*(Tip:|[GTH]PU available|LOCAL_RANK|Seed set|Using .* Mixed Precision|Restor(ing|ed) .*states|Loaded model weights"
-    r"|Trainer\.fit` stopped|Trainer\(\w+=.*was configured|Loading `train_dataloader`|Your model can run with static"
-    r"|You are using a CUDA device|Trainer will use only|Trainer already configured with model summary)"
+    r"\W*(Tip:|[GTH]PU available|LOCAL_RANK|Seed set|Using .* Mixed Precision|Restor(ing|ed) .*states"
+    r"|Loaded model weights|Trainer\.fit` stopped|Trainer\(\w+=.*was configured|Loading `train_dataloader`"
+    r"|Your model can run with static|You are using a CUDA device"
+    r"|Trainer will use only|Trainer already configured with model summary)"
 )
 NEEDLESS_WARNINGS = (
     r".*does not have many workers",
@@ -75,8 +76,8 @@ class Terminal:
             if log:
                 self._log = log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
                 stack.callback(self._close)
-            stack.enter_context(redirect_stdout(_Tee(self, sys.stdout)))  # type: ignore[type-var]
-            stack.enter_context(redirect_stderr(_Tee(self, sys.stderr)))  # type: ignore[type-var]
+            stack.enter_context(redirect_stdout(_Tee(self, sys.stdout)))
+            stack.enter_context(redirect_stderr(_Tee(self, sys.stderr)))
             stack.callback(self.show_status, "")
             yield
 

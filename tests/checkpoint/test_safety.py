@@ -185,7 +185,7 @@ def test_a_config_edited_inside_the_run_is_noticed(cli, finished):
 )
 def test_an_accepted_change_really_applies(cli, finished, flags, rate, said):
     assert said in cli(*FIT, "--trainer.max_epochs", 4, *flags, "--run.accept_changes").ok().out
-    assert [row["lr"] for row in rows(finished) if row["epoch"] == 3 and "lr" in row][0] == pytest.approx(rate)
+    assert next(row["lr"] for row in rows(finished) if row["epoch"] == 3 and "lr" in row) == pytest.approx(rate)
     assert "is finished" in cli("fit", "--config", "run").ok().out
 
 

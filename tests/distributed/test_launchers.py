@@ -86,7 +86,8 @@ def test_a_slurm_job_is_warned_requeued_and_finds_its_own_run(cli, self_launched
     common = {"nodes": nodes, "PATH": f"{cli.cwd}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
     assert [task.status for task in srun(cli, KILL="step:14", SIGNAL="SIGUSR1", **common)] == [143, 143]
     assert (cli.cwd / "requeued").read_text() == "requeue 4242\n"
-    assert "from step 14" in [task.ok() for task in srun(cli, SLURM_RESTART_COUNT=1, **common)][0].out
+    first, second = srun(cli, SLURM_RESTART_COUNT=1, **common)
+    assert "from step 14" in first.ok().out and second.ok().out == ""
     assert_same_run(the_only_run(cli), self_launched)
 
     srun(cli, "--trainer.max_steps", 1, SLURM_JOB_ID=4243, **common)[0].ok()
