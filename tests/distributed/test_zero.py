@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -141,8 +142,6 @@ def imported_once(finished):
     """`finished` has imported DeepSpeed as a user's run does. The other forks inherit it, which saves seconds each."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_ACCELERATOR", "cpu")
-        import deepspeed.runtime.zero.stage3
-        import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
 
 
 @pytest.mark.parametrize("setup", SETUPS)
@@ -319,6 +318,10 @@ def test_the_module_is_plain_and_whole_afterwards(cli, devices, interrupt):
             assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
             pickle.dumps(model.blocks)
             assert torch.nn.functional.linear is linear and not torch.distributed.is_initialized()
+            # With a thread about, as in a notebook, the next rank is a new process that DeepSpeed has not touched.
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+            os.environ.pop("KILL", None)
+            model._metric_attributes = None  # WORKAROUND
         assert checkpoint("run")["epoch"] >= 1
 
     assert ("Stopped" in cli.fork(session, env=interrupt).wait().ok().out) == bool(interrupt)
@@ -343,7 +346,7 @@ def test_what_only_the_model_shows_is_refused(cli):
             {"tuning": {"optimizer": {"type": "AdamW"}}},
         ),
         (2, "lr to 0.5, but the run's optimizer makes it 0.1", {"tuning": {"optimizer": {"params": {"lr": 0.5}}}}),
-        (2, "to 8, but the training loader makes it 12", {"tuning": {"train_batch_size": 8}}),
+        (2, "to 8, but the run's batching makes it 12", {"tuning": {"train_batch_size": 8}}),
         (2, "DeepSpeed does not accept", {"tuning": {"fp16": {"loss_scale": -1}}}),
         (1, "unfrozen or added", {"model": "Unfreezing"}),
         (1, "does not depend on spare.weight", {"model": "Unused", "trainer": {"devices": 2}}),
@@ -395,10 +398,11 @@ def test_a_users_file_with_a_bom_and_auto_values_is_merged(cli):
         "optimizer": {"type": "adamw", "params": {"lr": "auto", "betas": [0.9, 0.999]}},
         "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto", "round_robin_gradients": True},
         "gradient_clipping": "auto",
-        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": 2,
     }
     (cli.cwd / "theirs.json").write_text(json.dumps(theirs), encoding="utf-8-sig")
-    options = {"args": {"adam": True}, "trainer": {"gradient_clip_val": 0.5}}
+    trainer = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 1}
+    options = {"args": {"adam": True}, "trainer": trainer, "distributed": {"global_batch_size": 16}}
     merged = yaml.safe_load((cli.cwd / configure(cli, "merged", **options)).read_text()) | {
         "zero": {"config": "theirs.json"}
     }
@@ -407,6 +411,7 @@ def test_a_users_file_with_a_bom_and_auto_values_is_merged(cli):
     assert_like_ddp(cli, "merged")
     saved = json.loads((cli.cwd / "merged/deepspeed.json").read_text())
     assert saved["zero_optimization"]["round_robin_gradients"] and saved["gradient_clipping"] == 0.5
+    assert (saved["gradient_accumulation_steps"], saved["train_batch_size"]) == (2, 16)
 
 
 def test_the_manual_lists_every_tunable_key():

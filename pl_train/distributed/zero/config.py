@@ -62,7 +62,7 @@ _TUNABLE = {
     ),
 }
 _TUNABLE_KEYS = [prefix + name for prefix, names in _TUNABLE.items() for name in names]
-_BATCH_KEYS = ("train_micro_batch_size_per_gpu", "train_batch_size")
+_BATCH_KEYS = ("train_micro_batch_size_per_gpu", "train_batch_size", "gradient_accumulation_steps")
 
 
 @dataclass
@@ -111,7 +111,7 @@ def derive_config(settings: ZeroSettings, trainer: Mapping[str, Any]) -> ZeroCon
         raise ConfigError(f"zero cannot train with trainer.precision: {precision}. Use one of {', '.join(PRECISIONS)}.")
     clip = float(trainer.get("gradient_clip_val") or 0)
     by_value = str(trainer.get("gradient_clip_algorithm")).lower() == "value"
-    fixed = _fixed(settings, precision, trainer.get("accumulate_grad_batches") or 1, 0.0 if by_value else clip)
+    fixed = _fixed(settings, precision, 0.0 if by_value else clip)
 
     values = {key: value for key, (value, _) in fixed.items()} | {"zero_optimization.reduce_bucket_size": _BUCKET}
     claims = {}
@@ -133,10 +133,13 @@ def derive_config(settings: ZeroSettings, trainer: Mapping[str, Any]) -> ZeroCon
             )
     if settings.stage == 1 and values.get("zero_optimization.overlap_comm"):
         raise ConfigError("zero.config sets zero_optimization.overlap_comm, which needs zero.stage: 2 or 3.")
-    return ZeroConfig(values, claims, precision, clip if by_value and clip > 0 else None)
+    config = ZeroConfig(values, claims, precision, clip if by_value and clip > 0 else None)
+    if (accumulation := trainer.get("accumulate_grad_batches") or 1) > 1:  # else a global batch size may yet set it
+        config.check_claims({"gradient_accumulation_steps": accumulation}, "trainer.accumulate_grad_batches")
+    return config
 
 
-def _fixed(settings: ZeroSettings, precision: str, accumulation: int, max_norm: float) -> dict[str, tuple[Any, str]]:
+def _fixed(settings: ZeroSettings, precision: str, max_norm: float) -> dict[str, tuple[Any, str]]:
     """The DeepSpeed settings that follow from ours, each with where it comes from."""
     halves = f"trainer.precision: {precision} (DeepSpeed's bf16 and fp16 are bf16-true and 16-true)"
     return {
@@ -145,7 +148,6 @@ def _fixed(settings: ZeroSettings, precision: str, accumulation: int, max_norm: 
         "zero_optimization.offload_param.device": (_device(settings.offload_params), "zero.offload_params"),
         "bf16.enabled": (precision == "bf16-true", halves),
         "fp16.enabled": (precision == "16-true", halves),
-        "gradient_accumulation_steps": (accumulation, "trainer.accumulate_grad_batches"),
         "gradient_clipping": (max_norm, "trainer.gradient_clip_val (by norm)"),
         # Lightning says when to step, so an epoch's last, short window ends as it does under DDP.
         "managed_gradient_accumulation": (False, "Lightning's training loop"),

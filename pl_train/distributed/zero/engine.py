@@ -41,7 +41,8 @@ class Engine:
         self._flat_optimizer = FlatOptimizer(params)
         self._must_be_used: list[nn.Parameter] = []
         self._used: set[Tensor] = set()
-        # DeepSpeed needs a batch size, but only counts samples with it. And the optimizer that it sees is always ours.
+        # DeepSpeed wants a batch size, to count samples with. It is told of no accumulation, or it would divide the
+        # loss a second time. And the optimizer that it sees is always ours.
         json = config.as_json(train_micro_batch_size_per_gpu=1, zero_allow_untested_optimizer=True)
         with ExitStack() as undo:
             undo.enter_context(_environment(DS_ACCELERATOR=device.type, LOCAL_RANK=str(local_rank)))
@@ -131,7 +132,7 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         self._used.clear()
-        self._engine.backward(loss, scale_wrt_gas=False)  # Lightning has divided it already
+        self._engine.backward(loss)
         # DeepSpeed pairs the ranks' gradients by their order of arrival, so one that is missing shifts the rest.
         if len(self._used) < len(self._must_be_used):
             unused = set(self._must_be_used) - self._used
@@ -177,6 +178,7 @@ def _deepspeed_on(device: torch.device) -> Iterator[Any]:
     """The `deepspeed` module, connected to the present process group for the length of the block."""
     import deepspeed
     from deepspeed.comm import comm
+    from deepspeed.runtime.zero import parameter_offload
     from deepspeed.utils import groups
 
     if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
@@ -188,6 +190,9 @@ def _deepspeed_on(device: torch.device) -> Iterator[Any]:
     linear, build_shm_op = nn.functional.linear, backend.build_shm_op
     try:
         backend.build_shm_op = lambda: None  # takes over a minute to compile, and serves only inference
+        # Stage 3 numbers modules and parameters from counters that it never resets, and the ranks must agree on them.
+        deepspeed.zero.Init.param_id = 0
+        parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__ = ([0],)
         comm.cdb = None
         deepspeed.init_distributed(dist_backend=dist.get_backend())
         groups._WORLD_GROUP = dist.group.WORLD  # else it makes a copy, without our timeout, that nobody destroys
@@ -196,6 +201,7 @@ def _deepspeed_on(device: torch.device) -> Iterator[Any]:
     finally:
         comm.cdb = None
         groups._release_process_group_references()
+        parameter_offload.FWD_MODULE_STACK.clear()  # a failed forward pass leaves its modules there
         nn.functional.linear, backend.build_shm_op = linear, build_shm_op  # stage 3 replaces `linear` for good
 
 

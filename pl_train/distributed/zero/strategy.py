@@ -111,9 +111,10 @@ class ZeroStrategy(DDPStrategy):
         size = getattr(loader, "batch_size", None) or getattr(
             getattr(loader, "batch_sampler", None), "batch_size", None
         )
-        total = size and size * self.world_size * self._config.values["gradient_accumulation_steps"]
+        total = size and size * self.world_size * trainer.accumulate_grad_batches
         sizes = {"train_micro_batch_size_per_gpu": size or "auto", "train_batch_size": total or "auto"}
-        self._config.check_claims(sizes, "the training loader")
+        sizes["gradient_accumulation_steps"] = trainer.accumulate_grad_batches
+        self._config.check_claims(sizes, "the run's batching")
         if self._save_config_to and self.is_global_zero:
             self._save_config_to.write_text(json.dumps(self._config.as_json(**sizes), indent=2) + "\n")
 
