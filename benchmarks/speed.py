@@ -32,7 +32,7 @@ from pl_train.run import Run
 from pl_train.speed.throughput import peak_memory
 from pl_train.tasks.gpt import Block
 
-WARM_UP = 10  # steps that are not timed; compiling falls in them
+WARM_UP = 5  # steps that are not timed; compiling falls in them
 
 
 class Residual(nn.Module):
@@ -85,7 +85,7 @@ class Case:
 
 CASES = {
     "mlp": Case(mlp, (32, 32), 10, 700, clip=None),
-    "gpt_1m": Case(partial(Gpt, 6, 128, 128, 65), (16, 128), 65, 10, is_text=True),
+    "gpt_1m": Case(partial(Gpt, 5, 128, 128, 65), (16, 128), 65, 6, is_text=True),
     "resnet18": Case(resnet18, (128, 3, 32, 32), 10, 300),
     "gpt_10m": Case(partial(Gpt, 6, 384, 256, 65), (64, 256), 65, 200, is_text=True),
     "gpt_124m": Case(partial(Gpt, 12, 768, 1024, 50304), (16, 1024), 50304, 50, is_text=True),
@@ -190,7 +190,7 @@ def stock(network, samples):
 
 
 def ours(network, samples, parts=1, **keys):
-    trainer = trainer_arguments(samples) | {"accumulate_grad_batches": parts} | keys.pop("trainer", {})
+    trainer = trainer_arguments(samples) | {"accumulate_grad_batches": parts}
     config = {"seed_everything": False, "trainer": trainer, **keys}
     Run(config, model=Module(network), data=Data(samples, parts)).fit()
 
@@ -222,6 +222,7 @@ def contenders(device):
         found["Hugging Face Trainer"] = hugging_face
     found |= {"pl-train, speed": partial(ours, speed=True), "compiled loop": partial(by_hand, compiled=True)}
     if device == "cuda":
+        found["pl-train, cuda_graph"] = partial(ours, speed={"cuda_graph": True})
         found["compiled and graphed loop"] = partial(by_hand, compiled=True, graphed=True)
     return found
 
@@ -233,7 +234,6 @@ SWITCHES = {
     "activation_checkpointing": partial(ours, activation_checkpointing=["Block"]),
     "4 micro-batches": partial(ours, parts=4),
     "bitsandbytes": partial(ours, bitsandbytes=True),
-    "bf16-mixed": partial(ours, trainer={"precision": "bf16-mixed"}),
 }
 
 

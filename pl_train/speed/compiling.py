@@ -14,10 +14,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from pl_train.internals.fast import compiled_graphs, compiler_settings
-from pl_train.speed.recomputing import ActivationCheckpointing
 from pl_train.speed.wrapping import Forward, Wrapping
-
-__all__ = ["ActivationCheckpointing", "Compiler", "compile_obstacle"]
 
 # Counted in batches that needed new code.
 MOST_FOR_FIXED_SHAPES = 4

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -19,7 +20,7 @@ from pl_train.speed.compiling import Compiler, compile_obstacle
 from pl_train.speed.flops import Utilisation
 from pl_train.speed.micro_batch import MicroBatch, shards_model
 
-UNTRIED = "pl-train's tests have never run on a GPU, so compare a short run with one that has `speed: false`"
+UNTRIED = "never run on a GPU by pl-train's tests. Compare a short run with one that has `speed: false`"
 
 
 @dataclass
@@ -87,8 +88,7 @@ class Speed(Hooks):
         module, device = trainer.lightning_module, trainer.strategy.root_device
         no_gpu = None if device.type == "cuda" else "this is not a CUDA GPU"
         uncompiled = self._sharding(trainer) or compile_obstacle(module, device)
-        by_hand = None if module.automatic_optimization else "the module steps by hand"
-        with_graphs = self._applies("cuda_graph", by_hand or uncompiled or no_gpu)
+        with_graphs = self._applies("cuda_graph", _replay_obstacle(trainer) or uncompiled or no_gpu)
         if self._applies("compile", uncompiled):
             self.compiler.start(module, with_graphs)
         is_old = not no_gpu and torch.cuda.get_device_capability(device) < (8, 0)
@@ -125,13 +125,16 @@ class Speed(Hooks):
             reasons = self.facts["speed"] or "every part is set to false"
             raise ConfigError(f"speed: none of its parts applies here. Set it to false.\n{reasons}")
         if trainer.strategy.root_device.type == "cuda":
-            self.facts["untried"] = UNTRIED
+            self.facts["untried"] = f"{', '.join(self._on)}: {UNTRIED}"
         if "fused" in self._on and reading_waits(trainer.strategy.root_device):
             next(each for each in trainer.callbacks if isinstance(each, Guard)).may_defer = True  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.accumulate_grad_batches > 1:
-            self._applies("cuda_graph", "each replay would overwrite the gradients that are being accumulated")
+        self.on_train_batch_start(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if self.settings.cuda_graph and trainer.accumulate_grad_batches > 1:  # a callback may raise it at any time
+            self._applies("cuda_graph", _replay_obstacle(trainer))
 
     def _report(self) -> None:
         lines = [f"no {', '.join(dict.fromkeys(parts))}: {reason}" for reason, parts in self._off.items()]
@@ -140,6 +143,16 @@ class Speed(Hooks):
 
 def reading_waits(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _replay_obstacle(trainer: Trainer) -> str | None:
+    """A replay overwrites the gradients of the one before it, so none may be kept from batch to batch."""
+    module = trainer.lightning_module
+    if not module.automatic_optimization:
+        return "the module steps by hand"
+    if is_overridden("optimizer_zero_grad", module):
+        return "the module clears its gradients in its own way"
+    return "a replay would overwrite accumulated gradients" if trainer.accumulate_grad_batches > 1 else None
 
 
 def _fusing_obstacle(optimizer: Optimizer) -> str | None:

@@ -86,6 +86,7 @@ class MicroBatch(Hooks):
                 torch.cuda.reset_peak_memory_stats(device)
             if not self.team.largest(not fits)[0]:
                 self.facts["micro-batch"] = f"{size}, the largest that fits, in place of the loader's batch size"
+                self.facts["micro-batch"] += " (never run on a GPU by pl-train's tests)" * (device.type == "cuda")
                 return size
         raise TrainingError(
             f"{NAME}: not even one sample fits in memory. These keys would help: trainer.precision: bf16-mixed; "

@@ -38,8 +38,8 @@ def test_a_resume_is_exact(cli, keys):
 
 
 def test_cuda_graph_with_accumulation_is_refused(cli):
-    trainer = ON_GPU | {"accumulate_grad_batches": 2}
-    config = write_config(cli.cwd, model=SMALL, trainer=trainer, speed={"cuda_graph": True})
+    keys = {"speed": {"cuda_graph": True}, "distributed": {"global_batch_size": 8}}
+    config = write_config(cli.cwd, model=SMALL, trainer=ON_GPU, **keys)
     cli("fit", "--config", config).refused("accumulated")
 
 

@@ -19,6 +19,7 @@ REFUSED = {
     "speed.pin_memory cannot apply": {"speed": FUSED | {"pin_memory": True}},
     "speed.cuda_graph cannot apply: this is not a CUDA GPU": {"speed": {"cuda_graph": True}},
     "the module steps by hand": {"speed": {"cuda_graph": True}, "model": {"class_path": "toy.ByHand"}},
+    "overwrite accumulated gradients": {"speed": {"cuda_graph": True}, "trainer": {"accumulate_grad_batches": 2}},
     "it needs speed.compile": {"speed": FUSED | {"cuda_graph": True}},
     "speed.fused cannot apply: SGD is not": {"speed": FUSED | {"fused": True}, "optimizer": SGD},
     "speed.compile cannot apply: there is no C++ compiler": {"speed": {"compile": True}},
