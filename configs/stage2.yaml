@@ -5,6 +5,8 @@
 base: stage1
 run: {name: stage2, dir: runs/stage2}
 weights: {path: runs/stage1}
+model:
+  init_args: {sample_length: 300}
 data:
   init_args: {context: 64, batch_size: 16}
 optimizer:
