@@ -87,7 +87,14 @@ SETUPS = {
 }
 
 
-os.register_at_fork(after_in_child=gc.freeze)  # WORKAROUND
+def command(arguments):
+    """One of several commands in a process. Its ranks can be forked, which is quick, once the last one's threads
+    have ended. A forked rank would hang if it collected the last one's process group."""
+    gc.freeze()
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join(1)
+    return main(arguments)
 
 
 def configure(cli, name, zero=None, model="Net", args=None, trainer=None, tuning=None, **more):
@@ -104,7 +111,7 @@ def fit(cli, *configs, flags=(), env=None):
     """One after another in the same process, as in a notebook, until one fails."""
 
     def commands():
-        return next(filter(None, (main(["fit", "--config", config, *flags]) for config in configs)), 0)
+        return next(filter(None, (command(["fit", "--config", config, *flags]) for config in configs)), 0)
 
     return cli.fork(commands, env=env).wait()
 
@@ -168,7 +175,7 @@ def test_a_stage_3_run_evaluates_on_its_ranks_and_alone_without_deepspeed(shared
         def commands():
             if flags:
                 sys.modules["deepspeed"] = None  # as if it were not installed
-            return max(main([command, "--config", "3", *flags]) for command in ("validate", "test", "predict"))
+            return max(command([name, "--config", "3", *flags]) for name in ("validate", "test", "predict"))
 
         shared_cli.fork(commands).wait().ok()
         metrics = json.loads((run / "eval/validate.json").read_text()) | json.loads(
@@ -233,7 +240,7 @@ def test_a_run_resumes_at_another_stage_and_under_ddp_and_back(cli):
     def commands():
         for epochs, zero in enumerate(("3", None, "2", "3"), start=1):
             config = configure(cli, "mixed", zero, args={"adam": True}, trainer={"max_epochs": epochs})
-            assert main(["fit", "--config", config, "--run.accept_changes=true"]) == 0
+            assert command(["fit", "--config", config, "--run.accept_changes=true"]) == 0
 
     cli.fork(commands).wait().ok()
     assert_like_ddp(cli, "mixed")
@@ -246,7 +253,7 @@ def test_a_run_resumes_on_other_ranks_with_a_new_learning_rate(cli):
                 optimizer = {"class_path": "torch.optim.SGD", "init_args": {"lr": lr, "momentum": 0.9}}
                 trainer = {"devices": devices, "max_epochs": epochs}
                 config = configure(cli, zero or "ddp", zero, "toy.Net", trainer=trainer, optimizer=optimizer)
-                assert main(["fit", "--config", config, "--run.accept_changes=true"]) == 0
+                assert command(["fit", "--config", config, "--run.accept_changes=true"]) == 0
 
     cli.fork(commands).wait().ok()
     assert_like_ddp(cli, "3")
@@ -257,10 +264,10 @@ def test_8_bit_adam_keeps_tables_in_32_bits_and_moves_between_splits(cli):
     options = {"args": {"adam": True}, "bitsandbytes": True}
 
     def commands():
-        assert main(["fit", "--config", configure(cli, "ddp", trainer={"max_epochs": 3}, **options)]) == 0
+        assert command(["fit", "--config", configure(cli, "ddp", trainer={"max_epochs": 3}, **options)]) == 0
         for epochs, zero in enumerate(("2", None, "3"), start=1):
             config = configure(cli, "mixed", zero, trainer={"max_epochs": epochs}, **options)
-            assert main(["fit", "--config", config, "--run.accept_changes=true"]) == 0
+            assert command(["fit", "--config", config, "--run.accept_changes=true"]) == 0
 
     assert "rounded to 8 bits once more" in cli.fork(commands).wait().ok().out
     assert distance(weights(cli.cwd / "mixed"), weights(cli.cwd / "ddp")) < 1e-3
@@ -321,7 +328,7 @@ def test_the_module_is_plain_and_whole_afterwards(cli, devices, interrupt):
             # With a thread about, as in a notebook, the next rank is a new process that DeepSpeed has not touched.
             threading.Thread(target=threading.Event().wait, daemon=True).start()
             os.environ.pop("KILL", None)
-            model._metric_attributes = None  # WORKAROUND
+            model._metric_attributes = None  # Lightning's cache of object ids, which mean nothing in another process
         assert checkpoint("run")["epoch"] >= 1
 
     assert ("Stopped" in cli.fork(session, env=interrupt).wait().ok().out) == bool(interrupt)
@@ -355,7 +362,7 @@ def test_what_only_the_model_shows_is_refused(cli):
     def commands():
         for number, (status, _, options) in enumerate(cases):
             options = options | {"trainer": {"devices": 1, **options.get("trainer", {})}}
-            assert main(["fit", "--config", configure(cli, f"run-{number}", "3", **options)]) == status
+            assert command(["fit", "--config", configure(cli, f"run-{number}", "3", **options)]) == status
             print("=== next ===")
 
     outputs = cli.fork(commands).wait().ok().out.split("=== next ===")
