@@ -167,7 +167,7 @@ def plan_fit(config: Config, claims: ExitStack) -> Start:
         start.changes, start.runs_longer = _changes(config, earlier), changes.runs_longer(earlier, config.masked)
         start.is_finished = is_finished and not start.runs_longer
         _judge_changes(config, start, is_own=not named or saved.get("run_id") == run_id)
-    if is_finished and start.runs_longer and not newest:
+    if is_finished and start.runs_longer and not newest and summary.get("step"):
         raise ConfigError(f"{run_dir.path} is finished, and has no checkpoint to go on from. Set another run.dir.")
     if settings.weights and not start.is_finished and (not start.ckpt_path or (saved or own).get("left_out")):
         settings.weights.file()

@@ -67,6 +67,7 @@ class Process:
             os.dup2(1, 2)
             sys.stdin, sys.argv = open(0, closefd=False), ["pl-train"]  # noqa: SIM115
             sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
+            sys.modules.pop("toy", None)  # it counts its visits
             _show_warnings()
             signal.signal(signal.SIGINT, signal.default_int_handler)
             status = function() or 0

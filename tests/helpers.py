@@ -14,6 +14,8 @@ def write_config(folder, name="config.yaml", model=None, data=None, trainer=None
 
     values = {"seed_everything": 7, "model": spec("toy.Net", model), "data": spec("toy.Data", data)}
     values |= {"trainer": {"accelerator": "cpu", "max_epochs": 3, "log_every_n_steps": 2, **(trainer or {})}, **more}
+    if data is False:
+        del values["data"]
     (folder / name).write_text(yaml.safe_dump(values))
     return name
 

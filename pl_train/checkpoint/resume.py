@@ -211,10 +211,8 @@ class Resume(Hooks):
         is_same = all(
             [each["kind"] for each in saved[key]] == [each.kind for each in self._loaders[key]] for key in saved
         )
-        is_same &= (loop["batch_size"], self.saved["accumulation"]) == (
-            reentry.batch_size_of(trainer.train_dataloader),
-            trainer.accumulate_grad_batches,
-        )
+        is_same &= loop["batch_size"] == reentry.batch_size_of(trainer.train_dataloader)
+        is_same &= not mid_pass or self.saved["accumulation"] == trainer.accumulate_grad_batches
         if ranks == self.team.size and is_same and not any(key.startswith("data") for key in self.start.changes):
             reasons = [
                 wrapper.restore(state, bool(loop["prefetched"]), self.replay, tick)

@@ -95,4 +95,11 @@ class Components(LightningCLI):
         """Nothing is built until `build`."""
 
     def build(self) -> Namespace:
-        return self.parser.instantiate_classes(self.config)
+        try:
+            return self.parser.instantiate_classes(self.config)
+        except ValueError as error:
+            raised: BaseException = error
+        # The parser wraps what a constructor raises, wherever the key may also be null.
+        while str(raised).startswith("Does not validate against any of the Union") and raised.__cause__:
+            raised = raised.__cause__
+        raise raised

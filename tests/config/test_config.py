@@ -215,3 +215,11 @@ def test_any_text_survives_config_yaml(values):
     written = config.to_yaml(config.values | {"run": config.values["run"] | {"tags": texts}})
     assert isinstance(yaml.safe_load(written), dict)
     assert values(written)["run"]["tags"] == texts
+
+
+@pytest.mark.parametrize(("raised", "status"), [("KeyError", 1), ("pl_train.ConfigError", 2)])
+def test_what_a_data_modules_constructor_raises_comes_through(cli, raised, status):
+    source = f"import toy, pl_train\nclass Data(toy.Data):\n  def __init__(self): raise {raised}('no corpus')"
+    (cli.cwd / "broken.py").write_text(source)
+    result = cli("fit", "--model", "toy.Net", "--data", "broken.Data")
+    assert result.status == status and "no corpus" in result.out and "Union" not in result.out, result.out
