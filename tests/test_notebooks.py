@@ -147,16 +147,13 @@ def test_a_class_that_is_defined_again_is_the_one_that_trains(toy):
     assert toy.value("run.model.head.in_features") == 5
 
 
-def test_two_ranks_with_classes_from_a_cell(toy):
-    toy.run("two = {'trainer.devices': 2, 'seed_everything': 7, 'model': '__main__.Net', 'data': '__main__.Data'}")
-    assert "2 x cpu" in toy.text("by_name = pl_train.Run(config, two | {'run.dir': 'runs/by_name'}).fit()")
-    toy.run("pl.seed_everything(7); model = Net()")
-    cell = "pl_train.Run(config, two | {'run.dir': 'runs/objects'}, model=model, data=Data()).fit()"
-    assert "2 x cpu" in toy.text(cell)
-    for name, model in {"by_name": "by_name.model", "objects": "model"}.items():
-        run = toy.folder / "runs" / name
-        assert summary(run)["step"] == 10  # one rank alone takes 20
-        assert toy.value(f"{model}.head.bias.tolist()") == weights(run)["head.bias"].tolist()
+def test_two_ranks_with_an_object_and_a_class_path_from_a_cell(toy):
+    # One run for both, as each new rank takes seconds to import Lightning.
+    toy.run("model, two = Net(), {'trainer.devices': 2, 'data': '__main__.Data', 'run.dir': 'runs/two'}")
+    assert "2 x cpu" in toy.text("pl_train.Run(config, two, model=model).fit()")
+    run = toy.folder / "runs" / "two"
+    assert summary(run)["step"] == 10  # one rank alone takes 20
+    assert toy.value("model.head.bias.tolist()") == weights(run)["head.bias"].tolist()
 
 
 def test_an_interrupt_saves_and_returns_and_fit_goes_on_to_the_same_weights(toy, monkeypatch):

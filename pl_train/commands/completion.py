@@ -55,7 +55,8 @@ def _add_keys(parser: ArgumentParser, tops: list[keys.Key]) -> None:
         members = keys.alternatives(key.hint)
         choices = [str(typing.get_args(each)[0]) for each in members if typing.get_origin(each) is Literal]
         choices += ["true", "false"] * (bool in members)
-        action = parser.add_argument(f"--{key.name}", **{"choices": dict.fromkeys(choices)} if choices else {})
+        action = parser.add_argument(f"--{key.name}")
+        action.choices = list(dict.fromkeys(choices)) or None
         if key.name in PATHS:
             action.complete = shtab.FILE
 
