@@ -20,6 +20,7 @@ from pl_train.distributed.launch import LOST_PEER, Ranks
 from pl_train.distributed.ranks import Layout, find_layout
 from pl_train.distributed.team import Team
 from pl_train.errors import Stopped, TrainingError, require_extra
+from pl_train.internals.trainer import forget_trainer
 from pl_train.isolation import isolated
 from pl_train.job import Job
 from pl_train.rundir import RunDir
@@ -123,6 +124,8 @@ class Run:
             if start.is_finished:
                 self._say_finished(config, start, team)
                 return False
+            for given in self._objects.values():
+                forget_trainer(given)
             job = Job(command, config, start, team, self._command_line)
             if layout.launcher is None and layout.per_node > 1:
                 ranks = Ranks(team.layout, job.run_as, mentions=repr(config.values))

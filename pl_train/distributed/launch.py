@@ -1,5 +1,6 @@
 """Starts this node's other ranks. The calling process stays the first, so a notebook keeps its model and its output."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -45,9 +46,10 @@ class Ranks:
     def running(self) -> Iterator[None]:
         with tempfile.TemporaryDirectory(prefix="pl-train-") as folder:
             self._first_failure = Path(folder) / "failure"
+            watcher = threading.Thread(target=self._watch, daemon=True)
             try:
                 self._start()
-                threading.Thread(target=self._watch, daemon=True).start()
+                watcher.start()
                 yield
                 while None in self._statuses():
                     time.sleep(0.01)
@@ -60,6 +62,8 @@ class Ranks:
                 raise
             finally:
                 self._end()
+                if watcher.is_alive():
+                    watcher.join()
 
     def _start(self) -> None:
         local_ranks, layout = range(1, self.layout.per_node), self.layout
@@ -72,9 +76,7 @@ class Ranks:
             and threading.active_count() == 1
             and sys.platform == "linux"
         ):
-            for job in jobs:
-                self._processes.append(multiprocessing.get_context("fork").Process(target=job))
-                self._processes[-1].start()
+            self._fork(jobs)
             return
         main = vars(sys.modules["__main__"])
         try:
@@ -90,6 +92,18 @@ class Ranks:
             assert process.stdin
             with process.stdin:
                 process.stdin.write(payload)
+
+    def _fork(self, jobs: list["_Job"]) -> None:
+        # A fork that collected an earlier command's process group would wait for threads that it does not have.
+        was_frozen = gc.get_freeze_count() > 0
+        gc.freeze()
+        try:
+            for job in jobs:
+                self._processes.append(multiprocessing.get_context("fork").Process(target=job))
+                self._processes[-1].start()
+        finally:
+            if not was_frozen:
+                gc.unfreeze()
 
     def _statuses(self) -> list[int | None]:
         return [each.poll() if isinstance(each, subprocess.Popen) else each.exitcode for each in self._processes]

@@ -159,3 +159,10 @@ def unpack_optimizers(returned: Any) -> tuple[list[Any], list[dict[str, Any]]]:
     return optimizers, [
         dict(each) if isinstance(each, dict) else {"scheduler": each, **defaults} for each in schedulers
     ]
+
+
+def forget_trainer(given: Any) -> None:
+    """Drop what a module or data module keeps from an earlier command, none of which holds in another process."""
+    given.trainer = None
+    if isinstance(given, pl.LightningModule):
+        given._metric_attributes = None

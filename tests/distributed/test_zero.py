@@ -1,6 +1,5 @@
 """ZeRO through the real command and the real DeepSpeed, on CPU ranks."""
 
-import gc
 import json
 import os
 import pickle
@@ -87,16 +86,6 @@ SETUPS = {
 }
 
 
-def command(arguments):
-    """One of several commands in a process. Its ranks can be forked, which is quick, once the last one's threads
-    have ended. A forked rank would hang if it collected the last one's process group."""
-    gc.freeze()
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread():
-            thread.join(1)
-    return main(arguments)
-
-
 def configure(cli, name, zero=None, model="Net", args=None, trainer=None, tuning=None, **more):
     """A run of 2 epochs on 2 ranks. Each has 5 batches, so accumulating 3 leaves a short window."""
     (cli.cwd / "models.py").write_text(MODELS)
@@ -111,7 +100,7 @@ def fit(cli, *configs, flags=(), env=None):
     """One after another in the same process, as in a notebook, until one fails."""
 
     def commands():
-        return next(filter(None, (command(["fit", "--config", config, *flags]) for config in configs)), 0)
+        return next(filter(None, (main(["fit", "--config", config, *flags]) for config in configs)), 0)
 
     return cli.fork(commands, env=env).wait()
 
@@ -175,7 +164,7 @@ def test_a_stage_3_run_evaluates_on_its_ranks_and_alone_without_deepspeed(shared
         def commands():
             if flags:
                 sys.modules["deepspeed"] = None  # as if it were not installed
-            return max(command([name, "--config", "3", *flags]) for name in ("validate", "test", "predict"))
+            return max(main([name, "--config", "3", *flags]) for name in ("validate", "test", "predict"))
 
         shared_cli.fork(commands).wait().ok()
         metrics = json.loads((run / "eval/validate.json").read_text()) | json.loads(
@@ -240,7 +229,7 @@ def test_a_run_resumes_at_another_stage_and_under_ddp_and_back(cli):
     def commands():
         for epochs, zero in enumerate(("3", None, "2", "3"), start=1):
             config = configure(cli, "mixed", zero, args={"adam": True}, trainer={"max_epochs": epochs})
-            assert command(["fit", "--config", config, "--run.accept_changes=true"]) == 0
+            assert main(["fit", "--config", config, "--run.accept_changes=true"]) == 0
 
     cli.fork(commands).wait().ok()
     assert_like_ddp(cli, "mixed")
@@ -253,7 +242,7 @@ def test_a_run_resumes_on_other_ranks_with_a_new_learning_rate(cli):
                 optimizer = {"class_path": "torch.optim.SGD", "init_args": {"lr": lr, "momentum": 0.9}}
                 trainer = {"devices": devices, "max_epochs": epochs}
                 config = configure(cli, zero or "ddp", zero, "toy.Net", trainer=trainer, optimizer=optimizer)
-                assert command(["fit", "--config", config, "--run.accept_changes=true"]) == 0
+                assert main(["fit", "--config", config, "--run.accept_changes=true"]) == 0
 
     cli.fork(commands).wait().ok()
     assert_like_ddp(cli, "3")
@@ -264,10 +253,10 @@ def test_8_bit_adam_keeps_tables_in_32_bits_and_moves_between_splits(cli):
     options = {"args": {"adam": True}, "bitsandbytes": True}
 
     def commands():
-        assert command(["fit", "--config", configure(cli, "ddp", trainer={"max_epochs": 3}, **options)]) == 0
+        assert main(["fit", "--config", configure(cli, "ddp", trainer={"max_epochs": 3}, **options)]) == 0
         for epochs, zero in enumerate(("2", None, "3"), start=1):
             config = configure(cli, "mixed", zero, trainer={"max_epochs": epochs}, **options)
-            assert command(["fit", "--config", config, "--run.accept_changes=true"]) == 0
+            assert main(["fit", "--config", config, "--run.accept_changes=true"]) == 0
 
     assert "rounded to 8 bits once more" in cli.fork(commands).wait().ok().out
     assert distance(weights(cli.cwd / "mixed"), weights(cli.cwd / "ddp")) < 1e-3
@@ -328,7 +317,6 @@ def test_the_module_is_plain_and_whole_afterwards(cli, devices, interrupt):
             # With a thread about, as in a notebook, the next rank is a new process that DeepSpeed has not touched.
             threading.Thread(target=threading.Event().wait, daemon=True).start()
             os.environ.pop("KILL", None)
-            model._metric_attributes = None  # Lightning's cache of object ids, which mean nothing in another process
         assert checkpoint("run")["epoch"] >= 1
 
     assert ("Stopped" in cli.fork(session, env=interrupt).wait().ok().out) == bool(interrupt)
@@ -362,7 +350,7 @@ def test_what_only_the_model_shows_is_refused(cli):
     def commands():
         for number, (status, _, options) in enumerate(cases):
             options = options | {"trainer": {"devices": 1, **options.get("trainer", {})}}
-            assert command(["fit", "--config", configure(cli, f"run-{number}", "3", **options)]) == status
+            assert main(["fit", "--config", configure(cli, f"run-{number}", "3", **options)]) == status
             print("=== next ===")
 
     outputs = cli.fork(commands).wait().ok().out.split("=== next ===")
