@@ -181,7 +181,7 @@ class Job:
         if settings.activation_checkpointing:
             callbacks.append(ActivationCheckpointing(settings.activation_checkpointing, facts))
         callbacks += speed_features(
-            settings.speed, settings.distributed, settings.zero is not None, self.folder, self.saved, team, facts
+            settings.speed, settings.distributed, settings.zero is not None, self.saved, team, facts
         )
         optimizer, scheduler = (_spec(self.built.get(key), values[key]) for key in ("optimizer", "lr_scheduler"))
         optimizers = Optimizers(optimizer, scheduler, settings.checkpoint.monitor or "val_loss", facts)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -86,10 +87,11 @@ class _Workers:
         # A living worker keeps the epoch that it was born in, whatever the main process's copy says by now.
         self.reported = {path: value for path, value in self.reported.items() if path not in self.streams.counters}
 
-    def collate(self, samples: Any) -> tuple[Any, State]:
+    def collate(self, samples: Any) -> tuple[Any, bytes]:
         batch = self.collate_fn(samples)
         before, self.reported = self.reported, self.streams.get()
-        return batch, {path: self.reported[path] for path in changed(before, self.reported)}
+        # As bytes, since pinning a batch walks through it and may turn tuples into lists.
+        return batch, pickle.dumps({path: self.reported[path] for path in changed(before, self.reported)})
 
 
 class _Indices:
@@ -161,7 +163,7 @@ class Indexed(Resumable):
             if workers:
                 batch, news = batch
                 worker = (self.taken - 1) % workers
-                self._states[worker] = {**self._states.get(worker, {}), **news}
+                self._states[worker] = {**self._states.get(worker, {}), **pickle.loads(news)}
             yield batch
 
     def _drain(self) -> None:

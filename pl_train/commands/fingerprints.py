@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from pl_train.checkpoint.streams import GENERATORS, OPAQUE, device_state
 
@@ -31,7 +31,7 @@ def state(trainer: Trainer) -> dict[str, int]:
         "the learning rate": [group.get("lr") for each in trainer.optimizers for group in each.param_groups],
     }
     for prefix, child in module.named_modules(prefix="self"):
-        if not isinstance(child, Metric):
+        if not isinstance(child, Metric | MetricCollection):
             found |= _attributes(prefix, child)
             found |= {f"{prefix}.{name}": buffer for name, buffer in child.named_buffers(recurse=False)}
     callbacks = trainer.callbacks  # type: ignore[attr-defined]

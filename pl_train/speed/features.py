@@ -1,7 +1,6 @@
 """The `speed` key, and the callbacks that it turns on."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,7 +45,6 @@ def speed_features(
     settings: SpeedSettings | None,
     distributed: DistributedSettings,
     has_zero: bool,
-    folder: Path,
     saved: dict[str, Any],
     team: Team,
     facts: dict[str, str],

@@ -51,12 +51,12 @@ class Opening(Hooks):
             trainer.accumulate_grad_batches,
         )
         factors = f"{ranks} rank{'s' * (ranks > 1)} x {accumulation} accumulated"
-        batch = f"{size * ranks * accumulation} ({size} x {factors})" if size else f"the loader's x {factors}"
+        batch = f"{size * ranks * accumulation} ({size} x {factors})" if size else f"of varied size ({factors})"
         steps = _total_steps(trainer)
         length = (
             f"{steps:,} steps" if steps else f"up to {trainer.max_epochs} epochs".replace("up to -1 epochs", "no limit")
         )
-        self._print(trainer, {"batch": f"{batch} in effect", "length": length})
+        self._print(trainer, {"batch": batch, "length": length})
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":

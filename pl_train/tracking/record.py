@@ -156,4 +156,4 @@ class Record(Hooks):
 
 def best_of(summary: dict[str, Any]) -> dict[str, str]:
     best = summary.get("best")
-    return {"best": f"{best['metric']} {best['value']:.4f} at step {best['step']:,}"} if best else {}
+    return {"best": f"{best['metric']} {best['value']:.5g} at step {best['step']:,}"} if best else {}

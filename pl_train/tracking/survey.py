@@ -14,9 +14,9 @@ from typing import Any
 import yaml
 
 from pl_train.errors import ConfigError
+from pl_train.rundir import FORMAT
 from pl_train.tracking.curves import parse, printable
 
-FORMAT = 1  # the newest layout that this module can read
 # For when the summary is damaged. config.yaml and train.log alone are not enough: a project's own folder has both.
 SIGNS_OF_A_RUN = [
     {"config.yaml", "metrics.jsonl"},
