@@ -14,6 +14,14 @@ MAX_DEPTH = 50
 MAX_VALUES = 50_000
 SUFFIXES = (".yaml", ".yml", ".json")
 
+# What the line before a syntax error, or that line itself, often holds.
+HINTS = {
+    b"\t": "Indent with spaces, not tabs.",
+    b"${": 'Inside {...} or [...], put quotes around "${...}".',
+    "\N{NO-BREAK SPACE}".encode(): "There is a non-breaking space here, as text copied from a web page has.",
+    b"```": "Remove the ``` lines.",
+}
+
 Key = tuple[str, ...]
 
 
@@ -93,9 +101,8 @@ def parse(content: bytes, source: str) -> tuple[Any, dict[Key, str]]:
         if "nesting depth" in str(error.problem):  # the parser looks ahead, and can meet its own limit first
             raise ConfigError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels.") from None
         line = error.problem_mark.line if error.problem_mark else 0
-        text = b"".join(content.splitlines()[line : line + 1])
-        hint = " Indent with spaces, not tabs." if b"\t" in text else ""
-        hint += ' Inside {...} or [...], put quotes around "${...}".' if b"${" in text else ""
+        text = b"".join(content.splitlines()[max(0, line - 1) : line + 1])
+        hint = "".join(f" {advice}" for sign, advice in HINTS.items() if sign in text)
         raise ConfigError(f"{source}:{line + 1}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{source}: not UTF-8 text. Save it as UTF-8.") from None

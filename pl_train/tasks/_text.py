@@ -62,6 +62,29 @@ def log_token_loss(module: LightningModule, name: str, logits: Tensor, targets: 
     module.log(name, token_loss(logits, targets), batch_size=tokens, prog_bar=True, sync_dist=True, **options)
 
 
+class NextTokenModel(LightningModule):
+    """The steps of a model whose `forward` turns tokens into logits."""
+
+    def training_step(self, batch: Any) -> Tensor:
+        inputs, targets = batch
+        loss = token_loss(self(inputs), targets)
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Any) -> None:
+        log_token_loss(self, "val_loss", self(batch[0]), batch[1])
+
+    def test_step(self, batch: Any) -> None:
+        log_token_loss(self, "test_loss", self(batch[0]), batch[1])
+
+    def predict_step(self, batch: Any) -> dict[str, list[str]]:
+        texts = [self.generate(prompt, int(seed)) for prompt, seed in zip(batch["prompt"], batch["seed"], strict=True)]
+        return {"prompt": batch["prompt"], "text": texts}
+
+    def generate(self, prompt: str, seed: int = 0) -> str:
+        raise NotImplementedError
+
+
 def prompt_loader(prompts: Sequence[str]) -> DataLoader:
     """Each prompt has a seed of its own, so its text is the same whichever rank writes it."""
     if not all(prompts):

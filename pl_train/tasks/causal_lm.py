@@ -4,13 +4,12 @@ import inspect
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from pl_train.errors import ConfigError, require_extra, suggest
 from pl_train.tasks._checks import at_least
 from pl_train.tasks._pretrained import load_pretrained
-from pl_train.tasks._text import log_token_loss, token_loss
+from pl_train.tasks._text import NextTokenModel
 from pl_train.tasks.tokens import TokenText
 
 
@@ -30,7 +29,7 @@ def _with_lora(model: Any, settings: dict[str, Any]) -> Any:
         raise ConfigError(f"model.lora: {error}") from None
 
 
-class CausalLM(LightningModule):
+class CausalLM(NextTokenModel):
     """Fine-tunes a language model to predict the next token. `predict` continues prompts.
 
     Args:
@@ -69,22 +68,6 @@ class CausalLM(LightningModule):
     def forward(self, ids: Tensor) -> Tensor:
         # The mask hides nothing. Without one, transformers warns about any padding that it sees.
         return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-
-    def training_step(self, batch: Any) -> Tensor:
-        inputs, targets = batch
-        loss = token_loss(self(inputs), targets)
-        self.log("train_loss", loss, prog_bar=True)
-        return loss
-
-    def validation_step(self, batch: Any) -> None:
-        log_token_loss(self, "val_loss", self(batch[0]), batch[1])
-
-    def test_step(self, batch: Any) -> None:
-        log_token_loss(self, "test_loss", self(batch[0]), batch[1])
-
-    def predict_step(self, batch: Any) -> dict[str, list[str]]:
-        texts = [self.generate(prompt, int(seed)) for prompt, seed in zip(batch["prompt"], batch["seed"], strict=True)]
-        return {"prompt": batch["prompt"], "text": texts}
 
     def generate(self, prompt: str, seed: int = 0) -> str:
         """The text that follows `prompt`. It leaves the global random state alone."""

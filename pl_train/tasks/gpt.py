@@ -1,7 +1,6 @@
 """A GPT that reads and writes characters."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch.nn import functional
 from pl_train.errors import ConfigError
 from pl_train.tasks._checks import at_least
 from pl_train.tasks._labels import Labelled
-from pl_train.tasks._text import log_token_loss, token_loss
+from pl_train.tasks._text import NextTokenModel
 
 
 def _linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
@@ -44,7 +43,7 @@ class Block(nn.Module):
         return x + functional.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))), dropout)
 
 
-class CharGPT(Labelled):
+class CharGPT(Labelled, NextTokenModel):
     """A GPT without biases, whose output layer is its embedding table. Its alphabet comes from the data.
 
     Args:
@@ -101,22 +100,6 @@ class CharGPT(Labelled):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.head(self._transform(self.tokens(ids)))
-
-    def training_step(self, batch: Any) -> Tensor:
-        inputs, targets = batch
-        loss = token_loss(self(inputs), targets)
-        self.log("train_loss", loss, prog_bar=True)
-        return loss
-
-    def validation_step(self, batch: Any) -> None:
-        log_token_loss(self, "val_loss", self(batch[0]), batch[1])
-
-    def test_step(self, batch: Any) -> None:
-        log_token_loss(self, "test_loss", self(batch[0]), batch[1])
-
-    def predict_step(self, batch: Any) -> dict[str, list[str]]:
-        texts = [self.generate(prompt, int(seed)) for prompt, seed in zip(batch["prompt"], batch["seed"], strict=True)]
-        return {"prompt": batch["prompt"], "text": texts}
 
     def on_train_end(self) -> None:
         if self.sample_length:

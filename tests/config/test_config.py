@@ -149,6 +149,8 @@ WRONG = {
     'run: {name: "${run.dir}", dir: "${run.name}"}': ["leads back to itself"],
     'run: {name: "${oops"}': ["run.name"],
     "trainer:\n\tmax_steps: 1": ["0.yaml:2", "not tabs"],
+    "seed_everything:\N{NO-BREAK SPACE}1\ntrainer:": ["non-breaking space"],
+    "```yaml\ntrainer:\n```": ["Remove the ```"],
     "- a\n- b": ["mapping"],
     "a: !!python/object/apply:os.getcwd []": ["not valid YAML"],
     "# é".encode("latin-1") + b"\na: 1": ["UTF-8"],
