@@ -22,7 +22,7 @@ from pl_train.distributed.zero import zero_strategy
 from pl_train.errors import ConfigError, suggest
 from pl_train.internals.hooks import Hooks
 from pl_train.internals.reentry import without_workers
-from pl_train.internals.trainer import Trainer, backend_of, without_launcher
+from pl_train.internals.trainer import Trainer, backend_of, own_timeout, without_launcher
 
 DEBUG_BATCHES = 3
 
@@ -115,4 +115,5 @@ def process_group(trainer: Trainer, team: Team) -> AbstractContextManager[None]:
     strategy = trainer.strategy
     if not isinstance(strategy, ParallelStrategy):
         return nullcontext()
+    team.timeout = own_timeout(strategy) or team.timeout
     return team.process_group(backend_of(strategy), strategy.root_device)

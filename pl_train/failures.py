@@ -16,7 +16,7 @@ OUT_OF_MEMORY = (
     "distributed.global_batch_size with distributed.auto_micro_batch; trainer.precision: bf16-mixed; "
     "activation_checkpointing; bitsandbytes; params.freeze; and on several devices, zero."
 )
-LIBRARIES = ("lightning", "pl_train", "torch", "contextlib", "jsonargparse")
+LIBRARIES = ("lightning", "lightning_utilities", "pl_train", "torch", "contextlib", "jsonargparse")
 
 
 @contextmanager
@@ -37,12 +37,14 @@ def explained(log: Callable[[str], None], trainer: Callable[[], Trainer | None])
 
 def _refusal(error: Exception, trainer: Trainer | None) -> str | None:
     """What Lightning or torch said, if it was about the setup and none of the user's code was running."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not all(name.startswith(LIBRARIES) for name in modules) or LOST_PEER.search(str(error)):
+    modules = [
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    if not all(name in LIBRARIES for name in modules) or LOST_PEER.search(str(error)):
         return None
     if "Error(s) in loading state_dict" in str(error):
         lines = [line.strip()[:200] for line in str(error).splitlines()[1:7]]
         return "\n".join([f"{trainer and trainer.ckpt_path} does not fit the model in the config:", *lines])
     has_begun = trainer is not None and trainer.fit_loop.total_batch_idx >= 0 and not trainer.ckpt_path
-    is_lightnings = isinstance(error, MisconfigurationException | ValueError) and modules[-1].startswith("lightning")
+    is_lightnings = isinstance(error, MisconfigurationException | ValueError) and modules[-1] == "lightning"
     return str(error).strip() if is_lightnings and not has_begun else None

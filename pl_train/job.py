@@ -16,6 +16,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, se
 
 from pl_train import building, failures
 from pl_train.checkpoint import storage
+from pl_train.checkpoint.final import FinalWeights
 from pl_train.checkpoint.keeper import Keeper
 from pl_train.checkpoint.resume import Resume
 from pl_train.checkpoint.retune import Retune
@@ -205,6 +206,7 @@ class Job:
         else:
             self.keeper = Keeper(settings.checkpoint, start.run_dir, resume, team, self.stop)
             callbacks.append(self.keeper)
+            arguments["callbacks"] = [FinalWeights(start.run_dir, team), *building.as_list(arguments["callbacks"])]
         metrics = self.stack.enter_context(closing(MetricsFile(self.folder, start.run_dir.metrics)))
         record = Record(start, config.to_yaml(values), resume.own, metrics, (self.keeper, guard, throughput))
         if team.rank == 0:

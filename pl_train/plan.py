@@ -124,7 +124,7 @@ def _named_checkpoint(config: Config, run_dir: RunDir | None, is_insisted_on: bo
     if name is None or (is_origin and not is_insisted_on):
         return None
     path = Path(name).expanduser()
-    if name in ("best", "last") and not path.exists():
+    if name in ("best", "last", "final") and not path.exists():
         path = run_dir.checkpoints / f"{name}.ckpt" if run_dir else path
     elif RunDir(path).is_run():
         path = RunDir(path).trained_weights() or RunDir(path).last

@@ -96,6 +96,7 @@ class RunDir:
         self.checkpoints = path / "checkpoints"
         self.last = self.checkpoints / "last.ckpt"
         self.previous = self.checkpoints / "previous.ckpt"
+        self.final = self.checkpoints / "final.ckpt"
         self.best = self.checkpoints / "best.ckpt"
 
     @classmethod
@@ -129,8 +130,8 @@ class RunDir:
         write_text(self.summary, json.dumps(summary, indent=2) + "\n")
 
     def trained_weights(self) -> Path | None:
-        """The best checkpoint, else the last."""
-        return next((path for path in (self.best, self.last) if path.exists()), None)
+        """The best checkpoint, else the latest."""
+        return next((path for path in (self.best, self.final, self.last) if path.exists()), None)
 
     @contextmanager
     def claimed(self, exclusive: bool) -> Iterator[None]:

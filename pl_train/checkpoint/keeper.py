@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
 
 from pl_train.checkpoint import storage
 from pl_train.checkpoint.resume import Resume
@@ -22,6 +23,7 @@ from pl_train.internals.results import logs_training_epochs
 from pl_train.rundir import RunDir
 
 LONG_VALIDATION_SECONDS = 5.0
+FIRST_LOADER = "/dataloader_idx_0"  # what Lightning adds to a name when there are several
 
 
 @dataclass
@@ -69,10 +71,23 @@ class Keeper(Hooks, Checkpoint):
         self._saving_at: Position | None = None
         self._was_finite = False
 
+    # What Lightning and users' code read from `trainer.checkpoint_callback`.
+
     @property
     def best_model_path(self) -> str:
-        """What `trainer.test(ckpt_path="best")` loads."""
         return str(self.run_dir.trained_weights() or "")
+
+    @property
+    def best_model_score(self) -> torch.Tensor | None:
+        return torch.tensor(self.kept[0]["value"]) if self.kept else None
+
+    @property
+    def last_model_path(self) -> str:
+        return str(self.run_dir.last)
+
+    @property
+    def dirpath(self) -> str:
+        return str(self.run_dir.checkpoints)
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -80,7 +95,7 @@ class Keeper(Hooks, Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for other in trainer.checkpoint_callbacks:
-            folder = getattr(other, "dirpath", None)
+            folder = other is not self and getattr(other, "dirpath", None)
             takes_our_names = getattr(other, "save_last", None) or getattr(other, "filename", None) in ("last", "best")
             if folder and takes_our_names and Path(folder).resolve() == self.run_dir.checkpoints.resolve():
                 raise ConfigError(
@@ -90,6 +105,8 @@ class Keeper(Hooks, Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved = self.resume.own.get("keeper")
+        if saved and saved["monitor"] == self.monitor + FIRST_LOADER:
+            self.monitor += FIRST_LOADER
         if saved and (saved["monitor"], saved["mode"]) == (self.monitor, self.settings.mode):
             self.kept = [each for each in saved["kept"] if self._file(each).exists()][: self.settings.keep_best]
         elif saved and saved["kept"]:
@@ -169,6 +186,9 @@ class Keeper(Hooks, Checkpoint):
 
     def _judge(self, trainer: Trainer, rest: Rest) -> bool:
         """Save the present weights among the best, if they belong there."""
+        if self.monitor not in trainer.callback_metrics and self.monitor + FIRST_LOADER in trainer.callback_metrics:
+            self.monitor += FIRST_LOADER
+            print(f"The best checkpoint is chosen on the first of the validation loaders, by {self.monitor}.")
         logged = trainer.callback_metrics.get(self.monitor)
         value = self.team.all_gather(math.nan if logged is None else float(logged))[0]
         candidate = {"value": value, "step": trainer.global_step}
@@ -231,5 +251,9 @@ class Keeper(Hooks, Checkpoint):
 
 
 def _is_finite(module: LightningModule) -> bool:
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad and parameter.numel()]
+    trained = [
+        parameter
+        for parameter in module.parameters()
+        if parameter.requires_grad and not is_lazy(parameter) and parameter.numel()
+    ]
     return not trained or bool(torch.nn.utils.get_total_norm(trained, norm_type=math.inf).isfinite())

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
+from pl_train.checkpoint import attributes
 from pl_train.checkpoint.loaders import Resumable, resumable
 from pl_train.checkpoint.start import Start
 from pl_train.checkpoint.streams import State, Streams, device_state, set_device_state
@@ -37,6 +38,7 @@ class Resume(Hooks):
         self._epoch_start: State = {}
         self._gradient_order: list[str] = []
         self._first_attributes: dict[str, Any] = {}
+        self._given: set[str] = set()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._is_waiting and stage == "fit":
@@ -65,9 +67,15 @@ class Resume(Hooks):
         return list(wrappers)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_attributes = _plain_attributes(pl_module)
+        self._first_scalars = attributes.scalars(pl_module)
+        self._given = attributes.filled_collections(pl_module).keys() - self._rank.get("collected", {}).keys()
         model = trainer.strategy.model
-        if isinstance(model, DistributedDataParallel) and not model.find_unused_parameters and not model.static_graph:
+        if (
+            isinstance(model, DistributedDataParallel)
+            and not _has_sparse(pl_module)
+            and not model.find_unused_parameters
+            and not model.static_graph
+        ):
             self._watch_gradient_order(model, pl_module)
 
     def _watch_gradient_order(self, ddp: DistributedDataParallel, module: LightningModule) -> None:
@@ -118,8 +126,9 @@ class Resume(Hooks):
             "epoch_start": self._epoch_start,
             "random": self._random_state(trainer),
             "sums": results.training_sums(trainer),
+            "collected": attributes.collected(module, self._given),
         }
-        attributes = _plain_attributes(module)
+        scalars = attributes.scalars(module)
         return state | {
             "ranks": self.team.gather(rank),
             "should_stop": trainer.should_stop,
@@ -128,7 +137,7 @@ class Resume(Hooks):
             "gradient_order": self._gradient_order,
             "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
             "evaluating": [name for name, child in module.named_modules() if not child.training],
-            "attributes": {name: text for name, text in attributes.items() if text != self._first_attributes.get(name)},
+            "attributes": {name: text for name, text in scalars.items() if text != self._first_attributes.get(name)},
             # A module that steps by hand may be gathering gradients over several batches.
             "gradients": {
                 name: parameter.grad
@@ -146,17 +155,19 @@ class Resume(Hooks):
         self._repeat_start_hooks(trainer)
         self._restore_module(module)
         reasons = self._restore_loaders(trainer)
+        if unsaved := attributes.restore_collected(module, rank["collected"]):
+            reasons.append(f"self.{', self.'.join(unsaved)} could not be saved, being too large or not plain data")
+        if self.team.size > 2 and _has_sparse(module):
+            reasons.append("with sparse gradients, three or more ranks add up the first step in another order")
         results.restore_training_sums(trainer, rank["sums"])
         self._set_random_state(trainer, rank["random"])
         self._epoch_start = rank["epoch_start"]
         trainer.should_stop = self.saved["should_stop"] and not self.start.runs_longer
         self._is_waiting = False
 
-        attributes = _plain_attributes(module)
+        scalars = attributes.scalars(module)
         self._lost = {
-            name: attributes.get(name)
-            for name, text in self.saved["attributes"].items()
-            if attributes.get(name) != text
+            name: scalars.get(name) for name, text in self.saved["attributes"].items() if scalars.get(name) != text
         }
         self.on_train_batch_start = self._report_lost_attributes  # type: ignore[assignment, method-assign]
         if self.config["seed_everything"] is False:
@@ -171,8 +182,8 @@ class Resume(Hooks):
     def _report_lost_attributes(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         """Only at the first batch, since a new epoch's hook may set them anew."""
         del self.on_train_batch_start
-        attributes = _plain_attributes(pl_module)
-        if lost := [f"self.{name}" for name, text in self._lost.items() if attributes.get(name) == text]:
+        scalars = attributes.scalars(pl_module)
+        if lost := [f"self.{name}" for name, text in self._lost.items() if scalars.get(name) == text]:
             print(
                 f"This resume may not be bit-exact: the module changes {', '.join(lost[:5])} and keeps it out of its "
                 "checkpoint. If training depends on it, save it in on_save_checkpoint or make it a buffer."
@@ -264,14 +275,5 @@ class _Progress:
             )
 
 
-def _plain_attributes(module: LightningModule) -> dict[str, str]:
-    """Numbers and small tensors that the module and its children hold outside their state dict."""
-    found = {}
-    for prefix, child in module.named_modules():
-        if type(child).__module__.startswith(("torch.", "torchmetrics.", "transformers.", "bitsandbytes.")):
-            continue
-        for name, value in vars(child).items():
-            is_small = isinstance(value, torch.Tensor) and value.numel() <= 16 and not value.is_meta
-            if (isinstance(value, int | float) and name != "training") or is_small:
-                found[f"{prefix}.{name}".lstrip(".")] = repr(value.tolist() if is_small else value)
-    return found
+def _has_sparse(module: LightningModule) -> bool:
+    return any(getattr(child, "sparse", False) is True for child in module.modules())

@@ -22,6 +22,9 @@ class Retune(Hooks):
         self._edits: dict[str, Any] = {}
 
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        for stopper in trainer.early_stopping_callbacks:
+            if saved := checkpoint.get("callbacks", {}).get(stopper.state_key):
+                saved["patience"] = stopper.patience  # a setting, which Lightning restores as if it were state
         if self._edits:
             checkpoint.update(self._edits)
         elif trainer.state.fn == "fit":

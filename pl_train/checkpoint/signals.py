@@ -34,7 +34,11 @@ class StopRequest:
 
     def __call__(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process:
-            return  # a loader's worker, which is needed until the step is done
+            # A fork has inherited this. A loader's worker is needed until the step is done, but a Pool must end.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
         is_second = bool(self.number) and number == signal.SIGINT
         self.number = self.number or number
         if is_second and self._give_up:

@@ -1,6 +1,5 @@
 """Checkpoint files: written whole or not at all, and read without running code."""
 
-import collections
 import dataclasses
 import datetime
 import enum
@@ -31,7 +30,7 @@ DATA_TYPES: list[Any] = [
     *(np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]),
     *(getattr(np.dtypes, name) for name in np.dtypes.__all__ if name != "ObjectDType"),
     *(Path, PosixPath, PurePosixPath, Namespace, datetime.timedelta, datetime.datetime, datetime.date),
-    *(collections.deque, collections.defaultdict, dict, list, int, float, range, slice, frozenset),
+    *(range, slice, frozenset),
 ]
 _DROPPED = object()
 

@@ -8,7 +8,7 @@ LIMITS = ("max_epochs", "max_steps", "max_time")
 # Keys that leave the arithmetic of training alone, or that a resume accounts for by itself.
 FREE = {
     *("run", "checkpoint", "wandb", "prediction", "weights", "ckpt_path", "weights_only", "verbose"),
-    *("return_predictions", "evaluation.test_after_fit", "distributed.timeout_minutes", "guard"),
+    *("return_predictions", "evaluation.test_after_fit", "evaluation.exact", "distributed.timeout_minutes", "guard"),
     *(f"trainer.{name}" for name in (*LIMITS, "min_epochs", "min_steps")),
     *(f"trainer.{name}" for name in ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")),
     *(f"trainer.{name}" for name in ("logger", "log_every_n_steps", "profiler", "detect_anomaly", "inference_mode")),

@@ -70,6 +70,10 @@ class Config:
         self._resolved, values = resolved, copy.deepcopy(resolved)
         own_keys = [field.name for field in dataclasses.fields(schema.Settings)]
         for name in values:
+            if name in ("fit", "validate", "test", "predict"):
+                raise ConfigError(
+                    f"{self.layers.origin((name,))}: move the keys under `{name}:` to the top of the file."
+                )
             if name not in (*schema.LIGHTNING_KEYS, *own_keys):
                 raise explain.unknown_key((str(name),), [*schema.LIGHTNING_KEYS, "base", *own_keys], self.layers)
         for name in ("trainer", *(key.split(".")[0] for key in known_keys() if "." in key)):
@@ -96,7 +100,7 @@ class Config:
         theirs = yaml.safe_load(
             self.components.parser.dump(self.components.config, skip_unset=False, skip_validation=True)
         )
-        self.values: dict[str, Any] = {key: theirs.get(key) for key in schema.LIGHTNING_KEYS}
+        self.values: dict[str, Any] = {key: _without_objects(theirs.get(key)) for key in schema.LIGHTNING_KEYS}
         self.values |= json.loads(json.dumps(dataclasses.asdict(self.settings), default=str))
         # Unset, the seed is LightningCLI's: 0. Only an explicit `true` asks for a random one.
         seed = self.components.seed
@@ -149,6 +153,19 @@ class Config:
         arguments = {name: value for name, value in plain(given.hparams).items() if not name.startswith("_")}
         described = {"class_path": f"{type(given).__module__}.{type(given).__qualname__}", "init_args": arguments}
         self.values[key] = json.loads(json.dumps(described, default=str))
+
+
+def _without_objects(value: Any) -> Any:
+    """A default that YAML cannot hold, such as a lambda, is left out, so that the class's own applies again."""
+
+    def is_object(item: Any) -> bool:
+        if isinstance(item, list):
+            return any(map(is_object, item))
+        return isinstance(item, str) and item.startswith("Unable to serialize instance")
+
+    if isinstance(value, dict):
+        return {name: _without_objects(item) for name, item in value.items() if not is_object(item)}
+    return [_without_objects(item) for item in value] if isinstance(value, list) else value
 
 
 def _qualify(spec: Any, home: ModuleType) -> None:

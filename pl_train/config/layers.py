@@ -145,7 +145,12 @@ class Layers:
 
 def read_flag(text: str, origin: str) -> Any:
     if text.startswith(("[", "{")):
-        value = files.parse(text.encode(errors="replace"), origin)[0]
+        try:
+            value = files.parse(text.encode(errors="replace"), origin)[0]
+        except ConfigError as error:
+            if "not valid YAML" not in str(error) or ": " in text:
+                raise
+            return str(text)  # such as the file name {epoch}-{val_loss:.2f}
         with suppress(ValueError, SyntaxError):
             value = ast.literal_eval(text) if "None" in text else value  # `wandb agent` spells values as Python does
         return value

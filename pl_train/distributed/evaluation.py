@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from pl_train.distributed.team import Team
+from pl_train.errors import ConfigError
 from pl_train.internals import results
 from pl_train.internals.hooks import Filler, Hooks
 from pl_train.internals.reentry import LoaderWrapper, indices_of, is_indexed, with_indices
@@ -119,6 +120,27 @@ class ExactEvaluation(Hooks):
     def align_loaders(self, trainer: Trainer, loaders: list[Any]) -> list[Iterable[Any]]:
         self.team.in_step = True
         return [InStep(loader, self.team) for loader in loaders]
+
+    @contextmanager
+    def evaluating(self, trainer: Trainer) -> Iterator[None]:
+        """Gathering tensors of unequal shapes aborts under gloo, and hangs under NCCL."""
+        strategy, gather = trainer.strategy, trainer.strategy.all_gather
+
+        def checked(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            shapes = self.team.all_gather(list(tensor.shape))
+            if any(shape != shapes[0] for shape in shapes):
+                raise ConfigError(
+                    f"self.all_gather needs equal shapes and got {shapes[:4]}, as the ranks hold unequal numbers of "
+                    "samples.\nSet evaluation.exact to false to pad them as Lightning does, or use "
+                    "torch.distributed.all_gather_object."
+                )
+            return gather(tensor, *args, **kwargs)
+
+        vars(strategy)["all_gather"] = checked
+        try:
+            yield
+        finally:
+            del vars(strategy)["all_gather"]
 
     @contextmanager
     def running_filler(self, trainer: Trainer) -> Iterator[None]:

@@ -158,7 +158,10 @@ class _Job:
             elif not LOST_PEER.search(str(error)):
                 self.report(TrainingError(f"Local rank {self.local_rank} failed:\n{traceback.format_exc().rstrip()}"))
             os._exit(1)
-        os._exit(0)
+        # An ordinary exit, which flushes the user's files, unless one of their threads holds it up.
+        last_resort = threading.Timer(GRACE_SECONDS, os._exit, [0])
+        last_resort.daemon = True
+        last_resort.start()
 
     def report(self, error: BaseException) -> None:
         with suppress(OSError):  # only the first counts

@@ -90,6 +90,9 @@ class Hooks(Callback):
     def on_rest(self, trainer: Trainer, rest: Rest) -> None:
         pass
 
+    def on_training_ended(self, trainer: Trainer) -> None:
+        """After every `on_train_end`, the module's too."""
+
     def on_reentry(self, trainer: Trainer) -> None:
         """After `on_train_start`, when the trainer was told to `resume_at` a position."""
 

@@ -106,6 +106,11 @@ class FitLoop(_FitLoop):
         super().on_advance_end()
         self.epoch_loop.rest(Rest(None if was_cut else "epoch", ends_epoch=True, ends_run=self.done))
 
+    def on_run_end(self) -> None:
+        super().on_run_end()
+        for hook in hooks(self.trainer, "on_training_ended"):
+            hook(self.trainer)
+
     def teardown(self) -> None:
         super().teardown()
         _unwrap(self._combined_loader)

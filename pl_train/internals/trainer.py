@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero
 from lightning_utilities.core import rank_zero as utilities_rank_zero
 from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from pl_train.internals import loops, results
@@ -166,3 +168,9 @@ def forget_trainer(given: Any) -> None:
     given.trainer = None
     if isinstance(given, pl.LightningModule):
         given._metric_attributes = None
+
+
+def own_timeout(strategy: Any) -> timedelta | None:
+    """The one that the user has given to the strategy, if any."""
+    timeout = getattr(strategy, "_timeout", None)
+    return None if timeout == default_pg_timeout else timeout

@@ -98,7 +98,9 @@ class Optimizers(Hooks):
         return config
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups if "lr" in group]
+        groups = [
+            group for optimizer in trainer.optimizers for group in optimizer.param_groups if group.get("lr") is not None
+        ]
         if len(groups) == 1:
             self._rates = {"lr": groups[0]["lr"]}
         else:

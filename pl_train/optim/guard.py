@@ -52,7 +52,10 @@ class Guard(Hooks):
             (child, name)
             for child in pl_module.modules()
             for name, buffer in child.named_buffers(recurse=False)
-            if buffer.is_floating_point() and buffer.numel() <= LARGEST_GUARDED_BUFFER and buffer.isfinite().all()
+            if not nn.parameter.is_lazy(buffer)
+            and buffer.is_floating_point()
+            and buffer.numel() <= LARGEST_GUARDED_BUFFER
+            and buffer.isfinite().all()
         ]
         if self.may_defer and DeviceVerdicts.suit(trainer, self._buffers):
             self._deferred = DeviceVerdicts(self._buffers, trainer)

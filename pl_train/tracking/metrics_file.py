@@ -4,10 +4,15 @@ import json
 import math
 import os
 import re
+import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
-from lightning.pytorch.loggers import Logger
+import numpy as np
+import torch
+from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from pl_train.checkpoint.storage import cannot_write
@@ -32,6 +37,17 @@ class MetricsFile(Logger):
     def log_dir(self) -> str:
         return self.save_dir
 
+    # A module that is written for wandb or TensorBoard also runs where they are off, as in `validate`.
+
+    @property
+    def experiment(self) -> Any:
+        return DummyLogger().experiment
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("log_", "watch")) and hasattr(WandbLogger, name):
+            return lambda *args, **kwargs: None
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": None}
 
@@ -51,11 +67,13 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
-        """Save PIL images as images/<key>-<step>.png. The signature is that of Lightning's WandbLogger."""
+        """Save images as images/<key>-<step>.png. The signature is that of Lightning's WandbLogger."""
         (self.folder / "images").mkdir(parents=True, exist_ok=True)
         for number, image in enumerate(images):
             parts = [re.sub(r"[^\w-]+", "_", key), step, number if len(images) > 1 else None]
-            image.save(self.folder / "images" / f"{'-'.join(str(part) for part in parts if part is not None)}.png")
+            _save_image(
+                image, self.folder / "images" / f"{'-'.join(str(part) for part in parts if part is not None)}.png"
+            )
 
     def synced_size(self) -> int:
         if self._file:
@@ -80,6 +98,28 @@ class MetricsFile(Logger):
         if self._file:
             self._file.close()
             self._file = None
+
+
+def _save_image(image: Any, path: Path) -> None:
+    """A PIL image, a figure, a file, or an array or tensor of pixels."""
+    if find_spec("PIL") is None:
+        warnings.warn("Logged images are not saved, as Pillow is not installed.", stacklevel=1)
+        return
+    from PIL import Image
+
+    image = getattr(image, "image", image)  # wandb.Image
+    if isinstance(image, torch.Tensor):
+        image = image.detach().cpu()
+        image = (image.float() if image.is_floating_point() else image).numpy()
+        image = np.moveaxis(image, 0, -1) if image.ndim == 3 else image
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8:
+            low, high = min(0, image.min()), max(1, image.max())
+            image = np.nan_to_num(255 * (image - low) / (high - low)).astype(np.uint8)
+        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+    elif isinstance(image, str | Path):
+        image = Image.open(image)
+    (image.savefig if hasattr(image, "savefig") else image.save)(path)
 
 
 def _number(value: Any) -> Any:

@@ -24,6 +24,7 @@ NEEDLESS_WARNINGS = (
     r".*is smaller than the logging interval",
     r".*exists and is not empty",
     r".*LeafSpec",
+    r"(?s).*Unable to serialize instance",
     r".*module\(s\) in eval mode",
     r".*lr_scheduler\.step\(\)` before `optimizer\.step",
     r".*AMP with fp16 is not supported on CPU",
