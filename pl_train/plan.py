@@ -43,9 +43,9 @@ def refuse_impossible(config: Config, command: str, layout: Layout) -> None:
             "distributed.seed_per_rank needs a seed, and seed_everything is false.": (
                 settings.distributed.seed_per_rank and values["seed_everything"] is False
             ),
-            "ema needs whole weights on each rank, and zero.stage 3 divides them.": settings.ema
-            and zero
-            and zero.stage == 3,
+            "ema needs whole weights on each rank, and zero.stage 3 divides them.": (
+                settings.ema and zero and zero.stage == 3
+            ),
             "bitsandbytes.linear does not combine with zero.": eight_bit and eight_bit.linear and zero,
             "speed.compile, speed.fused and speed.cuda_graph do not combine with zero.": (
                 zero
@@ -103,7 +103,11 @@ def _run_of_slurm_job(config: Config) -> RunDir | None:
     job, is_requeued = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT", 0))
     for run_dir in map(RunDir, sorted(_new_run(config).path.parent.glob("*"), reverse=True) if job else ()):
         summary = run_dir.read_summary()
-        if summary.get("slurm_job") == job and (is_requeued or summary["status"] == "interrupted"):
+        if (
+            summary.get("slurm_job") == job
+            and (is_requeued or summary["status"] != "finished")
+            and not run_dir.is_live()
+        ):
             earlier = _written_config(run_dir)
             if earlier and not _changes(config, earlier):
                 return run_dir
@@ -133,6 +137,13 @@ def _named_checkpoint(config: Config, run_dir: RunDir | None, is_insisted_on: bo
     return path
 
 
+def _resumable_part(path: Path, trusted: bool) -> dict[str, Any]:
+    checkpoint = peek(path, trusted)
+    if "lr_schedulers" not in checkpoint:
+        raise ConfigError(f"ckpt_path: {path} has no optimizer state to go on from. Give it as weights.path instead.")
+    return storage.ours(checkpoint)
+
+
 def plan_fit(config: Config, claims: ExitStack) -> Start:
     """The run directory stays locked until `claims` is closed."""
     settings, messages = config.settings, []
@@ -145,7 +156,7 @@ def plan_fit(config: Config, claims: ExitStack) -> Start:
         run_dir = _new_run(config)
     is_fresh = is_trial or was_trial or run_dir.is_unnamed
     named = None if settings.ckpt_path == "last" else _named_checkpoint(config, None if is_fresh else run_dir)
-    saved = storage.ours(peek(named, settings.trusted)) if named else {}
+    saved = _resumable_part(named, settings.trusted) if named else {}
     claims.enter_context(run_dir.claimed(exclusive=True))
     if run_dir.read_summary().get("debug"):
         shutil.rmtree(run_dir.checkpoints, ignore_errors=True)
@@ -171,6 +182,8 @@ def plan_fit(config: Config, claims: ExitStack) -> Start:
         raise ConfigError(f"{run_dir.path} is finished, and has no checkpoint to go on from. Set another run.dir.")
     if settings.weights and not start.is_finished and (not start.ckpt_path or (saved or own).get("left_out")):
         settings.weights.file()
+    elif settings.weights and named:
+        messages.append("`weights` are not loaded, as ckpt_path is given.")
     if not start.is_finished and run_dir.checkpoints.exists() and not os.access(run_dir.checkpoints, os.W_OK):
         raise ConfigError(f"Cannot write in {run_dir.checkpoints}: Permission denied.")
     for path in damaged:

@@ -114,6 +114,13 @@ class RunDir:
     def is_run(self) -> bool:
         return bool(self.read_summary()) or ((self.path / ".lock").exists() and self.config.exists())
 
+    def is_live(self) -> bool:
+        try:
+            with FileLock(self.path / ".lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
     def read_summary(self) -> dict[str, Any]:
         """The summary, or nothing if it is missing, damaged or another program's."""
         try:

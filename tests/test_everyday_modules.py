@@ -121,6 +121,7 @@ def test_the_result_of_stochastic_weight_averaging_is_kept(cli):
     cli(*FIT).ok()
     cli("export", "--config", "run", "--out", "out.safetensors").ok()
     exported = safetensors.torch.load_file(cli.cwd / "out.safetensors")
+    cli(*FIT, "--run.dir", "next", "--ckpt_path", "run/checkpoints/final.ckpt").refused("weights.path")
     assert_same_weights(exported, stock_weights(cli, config))
     assert not torch.equal(exported["head.bias"], checkpoint(cli.cwd / "run")["state_dict"]["head.bias"])
 
