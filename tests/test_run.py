@@ -35,7 +35,9 @@ FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 
 @pytest.fixture(scope="module")
 def fitted(shared_cli):
-    write_config(shared_cli.cwd, model={"lr": 1.5}, trainer={"max_epochs": 6}, checkpoint={"keep_best": 3})
+    # The rate grows until it does harm, so that the best checkpoint is not the last.
+    growing = {"class_path": "ExponentialLR", "init_args": {"gamma": 4}}
+    write_config(shared_cli.cwd, lr_scheduler=growing, trainer={"max_epochs": 6}, checkpoint={"keep_best": 3})
     return shared_cli.cwd / "run", shared_cli(*FIT).ok().out
 
 

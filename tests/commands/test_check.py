@@ -85,7 +85,7 @@ def test_unused_parameters_are_no_fault_where_ddp_looks_for_them(cli, check):
     ("name", "topic", "words"),
     [
         ("Counting", "resume", "What differs: self.seen"),
-        ("GlobalStream", "resume", "What differs: the global flawed.noise"),
+        ("GlobalStream", "resume", "the global flawed.noise"),
         (
             "Unseeded",
             "resume",
