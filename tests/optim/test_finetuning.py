@@ -5,7 +5,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same_weights, checkpoint, column, rows, summary, weights, write_config
+from helpers import assert_same_run, assert_same_weights, checkpoint, column, rows, summary, weights, write_config
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 
@@ -128,3 +128,38 @@ def test_seeded_validation_compares_across_epochs_and_leaves_training_alone(cli)
     assert_same_weights(weights(cli.cwd / "run"), weights(cli.cwd / "unvalidated"))
     cli(*FIT, "--run.dir", "still", "--model.lr", 0).ok()
     assert len(set(column(cli.cwd / "still", "val_loss"))) == 1
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"zero": {"stage": 2}, "ema": {"decay": 0.9}, "bitsandbytes": True},
+        {"zero": {"stage": 3}},
+        {"speed": {"compile": False}, "ema": {"decay": 0.9}},
+    ],
+    ids=["ZeRO 2", "ZeRO 3", "fused"],
+)
+def test_the_keys_combine_on_two_ranks_and_resume_exactly(cli, more):
+    base = ["fit", "--config", write_config(cli.cwd, "base.yaml", trainer={"max_epochs": 1}), "--run.dir", "base"]
+    cli(*base).ok()
+    keys = {
+        "weights": {"path": "base"},
+        "params": {"freeze": [r"^blocks\.0"], "groups": [{"match": "^head", "lr": 0.03}]},
+        "checkpoint": {"trainable_only": True, "every_steps": 1},
+        "activation_checkpointing": ["Sequential"],
+        "evaluation": {"seed": 1, "test_after_fit": True},
+        "lr_scheduler": "pl_train.WarmupCosine",
+    }
+    write_config(cli.cwd, data={"val_size": 9}, trainer={"devices": 2, "max_epochs": 2}, **keys, **more)
+    cli(*FIT, "--run.dir", "whole").ok()
+    cli(*FIT, env={"KILL": "step:8"})
+    assert "from step 7" in cli(*FIT).ok().out
+    run = cli.cwd / "run"
+
+    assert_same_run(run, cli.cwd / "whole")
+    assert "blocks.0.0.weight" not in weights(run)
+    tested = json.loads((run / "eval/test.json").read_text())["test_loss"]
+    assert tested == pytest.approx(summary(run)["best"]["value"], abs=1e-5)
+    cli("export", "--config", "run", "--out", "out.safetensors").ok()
+    exported = safetensors.torch.load_file(cli.cwd / "out.safetensors")
+    assert torch.equal(exported["blocks.0.0.weight"], weights(cli.cwd / "base", "best")["blocks.0.0.weight"])
