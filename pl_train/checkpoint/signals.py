@@ -45,7 +45,7 @@ class StopRequest:
             self._give_up()
         if is_second or not self.defers:
             raise Stopped(number)
-        if number == signal.SIGINT and sys.stderr.isatty():
+        if number == signal.SIGINT and sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
             os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 
 
