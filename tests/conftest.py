@@ -67,7 +67,8 @@ class Process:
             os.dup2(1, 2)
             sys.stdin, sys.argv = open(0, closefd=False), ["pl-train"]  # noqa: SIM115
             sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
-            sys.modules.pop("toy", None)  # it counts its visits
+            if "toy" in sys.modules:
+                sys.modules.pop("toy")._visits.clear()  # of tests that ran it in the parent
             _show_warnings()
             signal.signal(signal.SIGINT, signal.default_int_handler)
             status = function() or 0

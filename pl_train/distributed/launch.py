@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import torch
 
 from pl_train.distributed.ranks import Layout, threads_per_rank
 from pl_train.errors import ConfigError, Stopped, TrainingError
@@ -70,12 +71,8 @@ class Ranks:
         jobs = [_Job(self.work, local_rank, os.getpid(), self._first_failure) for local_rank in local_ranks]
         sys.stdout.flush()
         # A fork saves each rank seconds of imports, but CUDA and OpenMP's pool of threads do not survive one.
-        if (
-            layout.is_cpu
-            and threads_per_rank(layout) == 1
-            and threading.active_count() == 1
-            and sys.platform == "linux"
-        ):
+        is_alone = threads_per_rank(layout) == 1 and threading.active_count() == 1
+        if layout.is_cpu and not torch.cuda.is_initialized() and is_alone and sys.platform == "linux":
             self._fork(jobs)
             return
         main = vars(sys.modules["__main__"])
