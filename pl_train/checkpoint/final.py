@@ -6,7 +6,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from pl_train.checkpoint import storage
 from pl_train.distributed.team import Team
-from pl_train.internals.hooks import Hooks
+from pl_train.internals.hooks import Hooks, users_callbacks
 from pl_train.rundir import RunDir
 
 
@@ -22,7 +22,7 @@ class FinalWeights(Hooks):
             storage.remove(self.run_dir.final)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        callbacks = [each for each in trainer.callbacks if not isinstance(each, Hooks)]  # type: ignore[attr-defined]
+        callbacks = users_callbacks(trainer)
         if any(is_overridden("on_train_end", owner) for owner in (pl_module, *callbacks)):
             self._before = _norms(pl_module)
 

@@ -18,7 +18,7 @@ from pl_train.checkpoint.resume import Resume
 from pl_train.checkpoint.signals import StopRequest
 from pl_train.distributed.team import Team
 from pl_train.errors import ConfigError, Stopped, TrainingError, suggest
-from pl_train.internals.hooks import Hooks, Position, Rest
+from pl_train.internals.hooks import Hooks, Position, Rest, users_callbacks
 from pl_train.internals.results import logs_training_epochs
 from pl_train.rundir import RunDir
 
@@ -179,7 +179,7 @@ class Keeper(Hooks, Checkpoint):
             return False
         if not rest.ends_epoch:
             hook = "on_train_epoch_end"
-            others = [each for each in trainer.callbacks if not isinstance(each, Hooks)]  # type: ignore[attr-defined]
+            others = users_callbacks(trainer)
             may_come = logs_training_epochs(trainer) or is_overridden(hook, trainer.lightning_module)
             return self._has_validated and not (may_come or any(is_overridden(hook, each, Callback) for each in others))
         return self._has_validated or not trainer.enable_validation

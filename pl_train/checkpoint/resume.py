@@ -18,7 +18,7 @@ from pl_train.checkpoint.start import Start
 from pl_train.checkpoint.streams import State, Streams, device_state, set_device_state
 from pl_train.distributed.team import Team
 from pl_train.internals import reentry, results
-from pl_train.internals.hooks import Hooks, Position
+from pl_train.internals.hooks import Hooks, Position, users_callbacks
 from pl_train.rundir import FORMAT
 
 SECONDS_BETWEEN_REPORTS = 5.0
@@ -197,7 +197,7 @@ class Resume(Hooks):
             reentry.set_sampler_epochs(trainer)
             self._set_random_state(trainer, self._rank["epoch_start"])
             reentry.repeat_epoch_start(trainer)
-        owners = [trainer.lightning_module, *(each for each in trainer.callbacks if not isinstance(each, Hooks))]  # type: ignore[attr-defined]
+        owners = [trainer.lightning_module, *users_callbacks(trainer)]
         if any(is_overridden(name, owner) for name in names for owner in owners):
             reentry.load_checkpoint_again(trainer)
 

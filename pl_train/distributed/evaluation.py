@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from pl_train.distributed.team import Team
 from pl_train.errors import ConfigError
 from pl_train.internals import results
-from pl_train.internals.hooks import Filler, Hooks
+from pl_train.internals.hooks import Filler, Hooks, users_callbacks
 from pl_train.internals.reentry import LoaderWrapper, indices_of, is_indexed, with_indices
 
 END = object()
@@ -145,7 +145,7 @@ class ExactEvaluation(Hooks):
     @contextmanager
     def running_filler(self, trainer: Trainer) -> Iterator[None]:
         """Also takes back what the module and the user's callbacks have collected in lists, counters and tensors."""
-        callbacks = [each for each in trainer.callbacks if not isinstance(each, Hooks)]  # type: ignore[attr-defined]
+        callbacks = users_callbacks(trainer)
         before = [
             (owner, {name: _snapshot(value) for name, value in vars(owner).items() if _is_collected(name, value)})
             for owner in (trainer.lightning_module, *callbacks)

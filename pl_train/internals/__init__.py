@@ -1,1 +1,1 @@
-"""Every reach into the private parts of Lightning and torch. tests/test_internals.py checks what it assumes."""
+"""The reach into the private parts of Lightning and torch. tests/test_internals.py checks what it assumes."""

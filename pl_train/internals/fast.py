@@ -1,6 +1,5 @@
 """Shortcuts through Lightning's work on each step, and the other private parts that the speed features need."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
@@ -18,7 +17,6 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader
 from torch.utils.flop_counter import flop_registry
 
 from pl_train.internals.hooks import Hooks
@@ -161,13 +159,6 @@ def bare_training_step(trainer: Trainer, batch: Any) -> Any:
     index = [0] if is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2) else []
     with trainer.precision_plugin.train_step_context():
         return module.training_step(batch, *index)
-
-
-def changed_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
-    """A copy of `loader`, also with those attributes changed that a DataLoader refuses to have set."""
-    twin = copy.copy(loader)
-    vars(twin).update(attributes, _iterator=None)
-    return twin
 
 
 def compiled_graphs() -> int:

@@ -106,3 +106,7 @@ def hooks(trainer: Trainer, name: str) -> list[Any]:
     default = getattr(Hooks, name)
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     return [getattr(each, name) for each in callbacks if getattr(type(each), name, default) is not default]
+
+
+def users_callbacks(trainer: Trainer) -> list[Callback]:
+    return [each for each in trainer.callbacks if not isinstance(each, Hooks)]  # type: ignore[attr-defined]

@@ -17,19 +17,22 @@ def is_indexed(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
+def changed_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy of `loader`, also with those attributes changed that a DataLoader refuses to have set."""
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, _iterator=None)
+    return twin
+
+
 def with_indices(loader: DataLoader[Any], indices: Any) -> DataLoader[Any]:
     """A copy of a map-style `loader`, with workers of its own, that loads what `indices` yields."""
-    twin = copy.copy(loader)
-    vars(twin).update({"sampler" if loader.batch_sampler is None else "batch_sampler": indices}, _iterator=None)
-    return twin
+    return changed_loader(loader, **{"sampler" if loader.batch_sampler is None else "batch_sampler": indices})
 
 
 def without_workers(loader: Any) -> Any:
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         return loader
-    twin = copy.copy(loader)
-    vars(twin).update(num_workers=0, persistent_workers=False, prefetch_factor=None, timeout=0, _iterator=None)
-    return twin
+    return changed_loader(loader, num_workers=0, persistent_workers=False, prefetch_factor=None, timeout=0)
 
 
 def indices_of(loader: DataLoader[Any]) -> Any:

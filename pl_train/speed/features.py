@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 from pl_train.distributed.ranks import DistributedSettings
 from pl_train.distributed.team import Team
 from pl_train.errors import ConfigError
-from pl_train.internals.fast import CheapSteps, changed_loader
+from pl_train.internals.fast import CheapSteps
 from pl_train.internals.hooks import Hooks
+from pl_train.internals.reentry import changed_loader
 from pl_train.optim.guard import Guard
 from pl_train.speed.compiling import Compiler, compile_obstacle
 from pl_train.speed.flops import Utilisation

@@ -17,9 +17,9 @@ from pl_train.checkpoint.storage import KEY
 from pl_train.checkpoint.streams import Streams, device_state, set_device_state
 from pl_train.distributed.team import Team
 from pl_train.errors import ConfigError, TrainingError
-from pl_train.internals.fast import bare_training_step, changed_loader
+from pl_train.internals.fast import bare_training_step
 from pl_train.internals.hooks import Hooks
-from pl_train.internals.reentry import is_indexed, with_indices, without_workers
+from pl_train.internals.reentry import changed_loader, is_indexed, with_indices, without_workers
 
 NAME = "distributed.auto_micro_batch"
 HELD_COPIES = 3  # of the trained weights: the gradients gathered so far, and Adam's two moments
