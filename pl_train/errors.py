@@ -27,6 +27,10 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def require_extra(module: str, extra: str, needed_by: str) -> None:
     """Refuse, with the install command, when `module` of the package's `extra` is not installed."""
     if find_spec(module) is None:

@@ -58,11 +58,15 @@ class Streams:
         self.counters = {path for path, (_, name) in self._slots.items() if counts_epochs(name)}
 
     def get(self) -> State:
-        state = {"python": random.getstate(), "numpy": _read(np.random), "torch": _read(torch.default_generator)}
+        state = {
+            "python": random.getstate(),
+            "numpy": read_state(np.random),
+            "torch": read_state(torch.default_generator),
+        }
         for path, (owner, name) in self._slots.items():
             value = vars(owner).get(name)
             if isinstance(value, GENERATORS):
-                state[path] = _read(value)
+                state[path] = read_state(value)
             elif type(value) is int and path in self.counters:
                 state[path] = value
         return state
@@ -86,10 +90,10 @@ def changed(before: State, after: State) -> list[str]:
     return [path for path, value in after.items() if before.get(path) != value]
 
 
-def _read(generator: Any) -> Any:
+def read_state(generator: Any) -> Any:
     if isinstance(generator, random.SystemRandom):
         return ()
-    if isinstance(generator, random.Random):
+    if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()

@@ -16,11 +16,13 @@ from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnect
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from pl_train.internals.hooks import Hooks
 
+CompileError = TorchDynamoException
 HOOK = "_current_fx_name"  # tells `self.log` where it is called from
 
 

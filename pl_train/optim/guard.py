@@ -1,6 +1,8 @@
 """Skips a step whose loss or gradient is not finite."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +76,7 @@ class Guard(Hooks):
         parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
         gradients: list[Any] = [each.grad for each in parameters]
         if self._deferred:
-            self._deferred.judge(optimizer, gradients, self._loss, trainer.global_step + 1)
+            self.note_verdict(trainer, self._deferred.judge(optimizer, gradients, self._loss))
             self._loss = None
             return
         if finite := _is_plainly_finite(gradients, self._loss):
@@ -87,6 +89,18 @@ class Guard(Hooks):
         if not self._allows(finite or (scaler is not None and scaler.get_scale() > 1)) and not is_left_to_scaler:
             for parameter in parameters:
                 parameter.grad = None  # an optimizer leaves such a parameter, and its state, alone
+
+    def note_verdict(self, trainer: Trainer, is_bad: Tensor) -> None:
+        assert self._deferred
+        self._deferred.note(trainer.global_step + 1, is_bad)
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """For a step that is not really taken, and may be broken off."""
+        try:
+            yield
+        finally:
+            self._loss = None
 
     def _allows(self, has_finite_gradients: bool) -> bool:
         is_good = has_finite_gradients and (self._loss is None or math.isfinite(self._loss))

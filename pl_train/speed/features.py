@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -18,6 +17,7 @@ from pl_train.internals.reentry import changed_loader
 from pl_train.optim.guard import Guard
 from pl_train.speed.compiling import Compiler, compile_obstacle
 from pl_train.speed.flops import Utilisation
+from pl_train.speed.graphs.feature import Graphs
 from pl_train.speed.micro_batch import MicroBatch, shards_model
 
 UNTRIED = "never run on a GPU by pl-train's tests. Compare a short run with one that has `speed: false`"
@@ -28,11 +28,11 @@ class SpeedSettings:
     """A part that is left unset is on wherever it applies; one that is set and cannot apply is an error.
 
     Args:
-        compile: Run `torch.compile` on each child of the module.
+        compile: Run `training_step` through `torch.compile`, or else each child of the module.
         fused: Use the fused kernel of Adam or AdamW.
         tf32: Let float32 matrix products on a GPU use TensorFloat-32.
         pin_memory: Load batches into pinned memory, from which they are copied to a GPU without waiting.
-        cuda_graph: Replay the compiled children as CUDA graphs. On only when it is named; never yet run on a GPU.
+        cuda_graph: Replay each step that can be as a CUDA graph. On only when it is named; never yet run on a GPU.
     """
 
     compile: bool | None = None
@@ -51,22 +51,25 @@ def speed_features(
     facts: dict[str, str],
 ) -> list[Callback]:
     """`saved` is our part of the checkpoint that the run goes on from, if any."""
-    if settings and settings.cuda_graph and settings.compile is False:
-        raise ConfigError("speed.cuda_graph replays compiled code, so it needs speed.compile.")
     callbacks: list[Callback] = [CheapSteps()]
     if distributed.auto_micro_batch and distributed.global_batch_size:
         callbacks.append(MicroBatch(distributed.global_batch_size, saved.get("micro_batch"), has_zero, team, facts))
     if settings:
-        compiler = Compiler()
-        callbacks += [Speed(settings, compiler, has_zero, facts), Utilisation(compiler, saved, facts), compiler]
+        compiler = Compiler(saved, team)
+        graphs = Graphs(compiler)
+        callbacks += [Speed(settings, compiler, graphs, has_zero, facts), Utilisation(saved, facts)]
+        callbacks += [graphs, compiler]  # in this order, the graphs capture a compiled step
     return callbacks
 
 
 class Speed(Hooks):
     """Decides which parts apply, and says so."""
 
-    def __init__(self, settings: SpeedSettings, compiler: Compiler, has_zero: bool, facts: dict[str, str]) -> None:
-        self.settings, self.compiler, self.has_zero, self.facts = settings, compiler, has_zero, facts
+    def __init__(
+        self, settings: SpeedSettings, compiler: Compiler, graphs: Graphs, has_zero: bool, facts: dict[str, str]
+    ) -> None:
+        self.settings, self.has_zero, self.facts = settings, has_zero, facts
+        self.compiler, self.graphs = compiler, graphs
         self._on: list[str] = []
         self._off: dict[str, list[str]] = {}  # by reason
 
@@ -86,10 +89,11 @@ class Speed(Hooks):
     def on_model_ready(self, trainer: Trainer) -> None:
         module, device = trainer.lightning_module, trainer.strategy.root_device
         no_gpu = None if device.type == "cuda" else "this is not a CUDA GPU"
-        uncompiled = self._sharding(trainer) or compile_obstacle(module, device)
-        with_graphs = self._applies("cuda_graph", _replay_obstacle(trainer) or uncompiled or no_gpu)
-        if self._applies("compile", uncompiled):
-            self.compiler.start(module, with_graphs)
+        by_hand = None if module.automatic_optimization else "the module steps by hand"
+        ungraphed = by_hand or self._sharding(trainer) or (None if runs_ahead(device) else no_gpu)
+        self.graphs.is_on = self._applies("cuda_graph", ungraphed)
+        if self._applies("compile", self._sharding(trainer) or compile_obstacle(module, device)):
+            self.compiler.start(module)
         is_old = not no_gpu and torch.cuda.get_device_capability(device) < (8, 0)
         has_tf32 = self._applies("tf32", "it takes a GPU from Ampere on" if is_old else no_gpu)
         if has_tf32 and torch.get_float32_matmul_precision() == "highest":
@@ -125,33 +129,17 @@ class Speed(Hooks):
             raise ConfigError(f"speed: none of its parts applies here. Set it to false.\n{reasons}")
         if trainer.strategy.root_device.type == "cuda":
             self.facts["untried"] = f"{', '.join(self._on)}: {UNTRIED}"
-        if "fused" in self._on and reading_waits(trainer.strategy.root_device):
+        if {"fused", "cuda_graph"} & {*self._on} and runs_ahead(trainer.strategy.root_device):
             next(each for each in trainer.callbacks if isinstance(each, Guard)).may_defer = True  # type: ignore[attr-defined]
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_train_batch_start(trainer)
-
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        if self.settings.cuda_graph and trainer.accumulate_grad_batches > 1:  # a callback may raise it at any time
-            self._applies("cuda_graph", _replay_obstacle(trainer))
 
     def _report(self) -> None:
         lines = [f"no {', '.join(dict.fromkeys(parts))}: {reason}" for reason, parts in self._off.items()]
         self.facts["speed"] = "\n".join(filter(None, [", ".join(self._on), *lines]))
 
 
-def reading_waits(device: torch.device) -> bool:
+def runs_ahead(device: torch.device) -> bool:
+    """Whether the host only queues the device's work, and has to wait when it reads a result."""
     return device.type == "cuda"
-
-
-def _replay_obstacle(trainer: Trainer) -> str | None:
-    """A replay overwrites the gradients of the one before it, so none may be kept from batch to batch."""
-    module = trainer.lightning_module
-    if not module.automatic_optimization:
-        return "the module steps by hand"
-    if is_overridden("optimizer_zero_grad", module):
-        return "the module clears its gradients in its own way"
-    return "a replay would overwrite accumulated gradients" if trainer.accumulate_grad_batches > 1 else None
 
 
 def _fusing_obstacle(optimizer: Optimizer) -> str | None:

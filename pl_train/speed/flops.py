@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from pl_train.checkpoint.storage import KEY
 from pl_train.internals.fast import FlopCount
 from pl_train.internals.hooks import Hooks
-from pl_train.speed.compiling import Compiler
 from pl_train.speed.throughput import Throughput
 
 # NVIDIA's 16-bit tensor-core figures without sparsity, which are half of those with it. The first match counts.
@@ -37,10 +36,10 @@ def device_name(device: torch.device) -> str:
 
 
 class Utilisation(Hooks):
-    """Watches the run's first batch, so the model takes no extra step. A resumed run uses the saved count."""
+    """Counts in the run's first batch, which is never compiled or replayed. A resumed run uses the saved count."""
 
-    def __init__(self, compiler: Compiler, saved: dict[str, Any], facts: dict[str, str]) -> None:
-        self.compiler, self.facts = compiler, facts
+    def __init__(self, saved: dict[str, Any], facts: dict[str, str]) -> None:
+        self.facts = facts
         self._flops: float | None = saved.get("flops_per_item")
         self._is_due, self._peak = not saved, 0.0
         self._count: FlopCount | None = None
@@ -59,7 +58,7 @@ class Utilisation(Hooks):
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self._is_due and self._peak:
-            self._is_due, self.compiler.pauses = False, True  # the products of compiled code cannot all be seen
+            self._is_due = False
             self._count = self._counting.enter_context(FlopCount())
 
     def on_gradients_ready(self, trainer: Trainer, optimizer: Optimizer) -> None:
@@ -71,7 +70,7 @@ class Utilisation(Hooks):
             self._counting.close()
             total, items = self._count.total, self._throughput.items_in_batch
             self._flops = total / items if items and total > 0 else None
-            self._count, self.compiler.pauses = None, False
+            self._count = None
             if not self._flops:
                 print("MFU is not logged: the first batch's size or its products could not be counted.")
             self._publish()

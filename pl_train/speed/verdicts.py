@@ -28,16 +28,20 @@ class DeviceVerdicts:
         )
 
     @torch.no_grad()
-    def judge(self, optimizer: Optimizer, gradients: list[Tensor], loss: Tensor | None, step: int) -> None:
+    def judge(self, optimizer: Optimizer, gradients: list[Tensor], loss: Tensor | None) -> Tensor:
+        """Device work alone, in fixed memory, so that a CUDA graph can repeat it."""
         watched = [each for each in gradients if each.numel()] + ([] if loss is None else [loss.to(self._device)])
         largest = torch.nn.utils.get_total_norm(watched, math.inf).to(self._device)
         is_bad = (~largest.isfinite()).float()
         if self._is_shared:
             dist.all_reduce(is_bad, dist.ReduceOp.MAX)
         optimizer.found_inf = is_bad  # type: ignore[attr-defined]
-        self._unread.append((step, is_bad))
         if self._names:
             self._mend_buffers(is_bad.bool())
+        return is_bad
+
+    def note(self, step: int, is_bad: Tensor) -> None:
+        self._unread.append((step, is_bad))
 
     def _buffers(self) -> list[Tensor]:
         return [getattr(child, name) for child, name in self._names]
@@ -56,7 +60,7 @@ class DeviceVerdicts:
             self.back_up()
         is_spoiled = is_bad & ~torch.stack(torch._foreach_norm(buffers, math.inf)).isfinite()
         now = torch.cat([each.flatten() for each in buffers])
-        self._backup = torch.where(is_spoiled[self._owners], self._backup, now)
+        self._backup.copy_(torch.where(is_spoiled[self._owners], self._backup, now))
         pieces = self._backup.split(self._sizes)
         torch._foreach_copy_(buffers, [piece.view_as(each) for piece, each in zip(pieces, buffers, strict=True)])
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pl_train.errors import ConfigError
+from pl_train.errors import ConfigError, first_line
 
 
 def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: Any) -> Any:
@@ -15,7 +15,7 @@ def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: An
     try:
         return load(name, **options)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise ConfigError(f"{key}: cannot load '{name}' from the Hugging Face hub or a folder. {reason}") from None
     finally:
         if had_bars:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from pl_train.errors import ConfigError
+from pl_train.errors import ConfigError, first_line
 
 FINISH_SECONDS = 60.0
 
@@ -124,8 +124,6 @@ def _start(wandb: Any, mode: str, arguments: dict[str, Any]) -> Any:
     except wandb.errors.CommError as error:
         if mode != "online":
             raise
-        print(
-            f"wandb cannot be reached ({str(error).splitlines()[0]}), so this run is logged offline, for `wandb sync`."
-        )
+        print(f"wandb cannot be reached ({first_line(error)}), so this run is logged offline, for `wandb sync`.")
         return _start(wandb, "offline", arguments)
     return run

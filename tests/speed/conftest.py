@@ -5,7 +5,8 @@ import pytest
 
 
 def _with_models(cli):
-    shutil.copy(Path(__file__).with_name("speedy.py"), cli.cwd)
+    for name in ("speedy.py", "graphed.py"):
+        shutil.copy(Path(__file__).with_name(name), cli.cwd)
     return cli
 
 

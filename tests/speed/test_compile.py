@@ -1,6 +1,7 @@
 """`speed: true` with real compiling. The runs share one cache and few graphs, as each takes seconds."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -20,8 +21,7 @@ def fit(shared_cli):
 
         def command():
             if backend:
-                compile = torch.compile
-                torch.compile = lambda forward, dynamic, mode: compile(forward, dynamic=dynamic, backend=backend)
+                torch.compile = partial(torch.compile, backend=backend)
             status = main(["fit", "--config", config, "--run.dir", name, *flags])
             counters = torch._dynamo.utils.counters
             (shared_cli.cwd / f"{name}.json").write_text(json.dumps({**counters["inductor"], **counters["stats"]}))
@@ -102,6 +102,49 @@ def test_a_failure_to_compile_names_the_way_out(shared_cli, fit):
     assert result.status == 1 and "no code for this" in result.out and "--speed.compile false" in result.out
 
 
+def test_a_step_that_needs_no_python_is_compiled_whole_and_resumes_exactly(shared_cli, fit):
+    trainer = {"max_epochs": 2, "callbacks": ["graphed.Mortal"]}
+    keys = {"speed": True, "checkpoint": {"every_steps": 1}}
+    config = write_config(shared_cli.cwd, "flat.yaml", model={"class_path": "graphed.Flat"}, trainer=trainer, **keys)
+    fit(config, "flat-eager", "--speed=false").ok()
+    assert "From step" not in fit(config, "flat").ok().out and counters(shared_cli, "flat")["unique_graphs"] == 1
+    assert_close_runs(shared_cli.cwd / "flat-eager", shared_cli.cwd / "flat")
+    for step in (2, 12):
+        assert fit(config, "flat-resumed", KILL=f"step:{step}").status == -9
+    fit(config, "flat-resumed").ok()
+    assert_same_run(shared_cli.cwd / "flat", shared_cli.cwd / "flat-resumed")
+
+
+NARROWED = {
+    "global_step": "2 only the module's children are compiled, as training_step cannot be: the step reads the trainer's",
+    "batch_idx": "3 only the module's children are compiled, as training_step cannot be: the step uses `batch_idx`",
+    "branch": "2 only the module's children are compiled, as training_step cannot be: torch could not compile",
+    "metric": "2 only the module's children are compiled, as training_step cannot be: the step feeds a torchmetrics",
+}
+
+
+@pytest.mark.parametrize("habit", NARROWED)
+def test_of_another_step_the_children_are_compiled(shared_cli, fit, habit):
+    model = {"class_path": "graphed.Habit", "init_args": {"habit": habit}}
+    config = write_config(shared_cli.cwd, "habit.yaml", model=model, trainer={"max_epochs": 1}, speed={"fused": True})
+    fit(config, f"{habit}-eager", "--speed.compile=false").ok()
+    out = fit(config, habit, backend="eager").ok().out
+    assert f"From step {NARROWED[habit]}" in out and out.count("From step") == 1
+    assert counters(shared_cli, habit)["unique_graphs"] == 1 + (habit == "batch_idx")
+    assert_same_run(shared_cli.cwd / f"{habit}-eager", shared_cli.cwd / habit)
+
+
+def test_a_number_that_changes_as_the_run_resumes_is_found_at_the_same_step(shared_cli, fit):
+    model = {"class_path": "graphed.Changing", "init_args": {"change": "attribute"}}
+    keys = {"speed": True, "checkpoint": {"every_steps": 3}}
+    config = write_config(shared_cli.cwd, "change.yaml", model=model, trainer={"callbacks": ["graphed.Mortal"]}, **keys)
+    news = "From step 14 only the module's children are compiled, as training_step cannot be: `self.scale` has changed."
+    assert news in fit(config, "changed", backend="eager").ok().out
+    assert fit(config, "changed-later", backend="eager", KILL="step:13").status == -9
+    assert news in fit(config, "changed-later", backend="eager").ok().out
+    assert checkpoint(shared_cli.cwd / "changed-later")["pl_train"]["compiling"][0]["scope"] == "children"
+
+
 class Counting(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -114,8 +157,8 @@ class Counting(torch.nn.Module):
 
 def test_endless_compiling_is_given_up_aloud_and_the_module_is_left_as_it_was(cli):
     def fit():
-        compile, limit = torch.compile, torch._dynamo.config.recompile_limit
-        torch.compile = lambda forward, dynamic, mode: compile(forward, dynamic=dynamic, backend="eager")
+        limit = torch._dynamo.config.recompile_limit
+        torch.compile = partial(torch.compile, backend="eager")
         model = toy.Net()
         model.encoder, model.blocks = Counting(), torch.nn.ModuleList()
         trainer = {"accelerator": "cpu", "max_epochs": 2, "limit_val_batches": 0}
@@ -124,4 +167,4 @@ def test_endless_compiling_is_given_up_aloud_and_the_module_is_left_as_it_was(cl
         assert "forward" not in vars(model.encoder) and torch._dynamo.config.recompile_limit == limit
 
     out = cli.fork(fit).wait().ok().out
-    assert "compiled for any shape" in out and "From step 10 the model runs without compile" in out
+    assert "compiled for any shape" in out and "From step 11 the model runs without compile" in out

@@ -19,8 +19,6 @@ REFUSED = {
     "speed.pin_memory cannot apply": {"speed": FUSED | {"pin_memory": True}},
     "speed.cuda_graph cannot apply: this is not a CUDA GPU": {"speed": {"cuda_graph": True}},
     "the module steps by hand": {"speed": {"cuda_graph": True}, "model": {"class_path": "toy.ByHand"}},
-    "overwrite accumulated gradients": {"speed": {"cuda_graph": True}, "trainer": {"accumulate_grad_batches": 2}},
-    "it needs speed.compile": {"speed": FUSED | {"cuda_graph": True}},
     "speed.fused cannot apply: SGD is not": {"speed": FUSED | {"fused": True}, "optimizer": SGD},
     "speed.compile cannot apply: there is no C++ compiler": {"speed": {"compile": True}},
     "none of its parts applies": {"speed": True, "optimizer": SGD},
@@ -51,7 +49,7 @@ def deferring(cli, *arguments, **options):
     """As on a GPU. The fused kernel takes `found_inf` on a CPU too."""
 
     def command():
-        features.reading_waits = lambda device: True
+        features.runs_ahead = lambda device: True
         return main(["fit", "--config", "config.yaml", *arguments])
 
     return cli.fork(command, **options).wait()

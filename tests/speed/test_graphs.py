@@ -1,0 +1,224 @@
+"""`speed.cuda_graph` against the same run without it, bit for bit: on graph_tape.py's stand-in, and on a GPU if any."""
+
+import re
+from functools import partial
+
+import graph_tape
+import pytest
+import torch
+from helpers import assert_same_run, checkpoint, column, summary, weights, write_config
+
+from pl_train.cli import main
+from pl_train.speed.graphs import feature
+
+WHOLE = "a CUDA graph replays the whole step."
+PASSES = "CUDA graphs replay the forward and backward passes, but not the update: "
+NONE = "no CUDA graph is used: "
+SCALER = "lightning.pytorch.plugins.MixedPrecision"
+GPUS = torch.cuda.device_count()  # unlike `is_available`, this does not start CUDA, which a fork could not inherit
+
+
+class Trial:
+    def __init__(self, cli, accelerator):
+        self.cli, self.accelerator = cli, accelerator
+
+    def configure(self, model="Net", trainer=None, data=None, **keys):
+        name, arguments = (model, {}) if isinstance(model, str) else model
+        trainer = {"max_epochs": 2, "devices": 1, "gradient_clip_val": 0.5, "log_every_n_steps": 1} | (trainer or {})
+        if self.accelerator == "cuda" and trainer["devices"] > GPUS:
+            pytest.skip("needs two GPUs")
+        write_config(
+            self.cli.cwd,
+            model={"class_path": f"graphed.{name}", "init_args": arguments},
+            trainer=trainer | {"accelerator": self.accelerator, "deterministic": self.accelerator == "cuda"},
+            data=data,
+            **{"speed": {"compile": False, "cuda_graph": True}} | keys,
+        )
+
+    def start(self, name, *flags, prepare=None, **env):
+        def command():
+            if self.accelerator == "cpu":
+                graph_tape.install()
+            if prepare:
+                prepare()
+            return main(["fit", "--config", "config.yaml", "--run.dir", name, *flags])
+
+        return self.cli.fork(command, env=env)
+
+    def __call__(self, *args, prepare=None, **keys):
+        """What the run with graphs has printed, once it has proved to be the same as one without."""
+        self.configure(*args, **keys)
+        self.start("eager", "--speed.cuda_graph=false", prepare=prepare).wait().ok()
+        out = self.start("graphed", prepare=prepare).wait().ok().out
+        assert_same_run(self.cli.cwd / "eager", self.cli.cwd / "graphed")
+        eager, graphed = (checkpoint(self.cli.cwd / name) for name in ("eager", "graphed"))
+        assert graphed["loops"]["fit_loop"] == eager["loops"]["fit_loop"]
+        assert graphed["optimizer_states"][0]["param_groups"] == eager["optimizer_states"][0]["param_groups"]
+        return out
+
+
+@pytest.fixture(params=["cpu", *["cuda"][:GPUS]])
+def trial(cli, request):
+    return Trial(cli, request.param)
+
+
+def replayed(out):
+    return int(re.search(r"CUDA graphs replayed (\d+) of", out)[1])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_whole_step_with_a_schedule_dropout_validation_and_a_short_last_batch(trial, precision):
+    out = trial(trainer={"max_epochs": 4, "val_check_interval": 4, "precision": precision}, data={"size": 43})
+    assert f"From step 4 {WHOLE}" in out and out.count("From step") == 1
+    assert "CUDA graphs replayed 39 of 44 batches." in out  # the short batch too, from its third time
+    assert len(set(column(trial.cli.cwd / "graphed", "lr"))) == 7
+
+
+@pytest.mark.parametrize(
+    ("trainer", "replays"), [({}, 27), ({"accumulate_grad_batches": 3}, 26), ({"devices": 2}, 12)], ids=str
+)
+def test_logs_metrics_outputs_and_gradients_are_each_steps_own(trial, trainer, replays):
+    out = trial("Chatty", trainer | {"callbacks": ["graphed.Collecting"], "max_epochs": 3})
+    assert out.count("From step") == 1 and replayed(out) == replays
+    assert len(set(column(trial.cli.cwd / "graphed", "index"))) >= 4
+
+
+@pytest.mark.parametrize("trainer", [{}, {"accumulate_grad_batches": 2}, {"devices": 2}], ids=str)
+def test_the_guard_skips_a_replayed_step_and_mends_its_statistics(trial, trainer):
+    poisoning = {"class_path": "graphed.Poisoning", "init_args": {"batches": [4]}}
+    out = trial(trainer=trainer | {"callbacks": [poisoning], "log_every_n_steps": 4})
+    run = trial.cli.cwd / "graphed"
+    assert replayed(out) >= 7 and summary(run)["skipped_steps"] == 2
+    assert f"Skipped step {3 if 'accumulate_grad_batches' in trainer else 5}:" in out
+    assert all(each.isfinite().all() for each in weights(run).values())
+
+
+UPDATES = {
+    "gradients are accumulated": {"trainer": {"accumulate_grad_batches": 3}, "data": {"size": 43}},
+    "the ranks exchange gradients": {"trainer": {"devices": 2, "accumulate_grad_batches": 2}, "data": {"size": 84}},
+    "AdamW8bit is not torch's fused": {"bitsandbytes": True},
+    "SGD is not torch's fused": {"optimizer": {"class_path": "SGD", "init_args": {"lr": 0.1, "momentum": 0.9}}},
+    "Norming.on_before_optimizer_step runs inside the step": {"model": "Norming"},
+    "Zeroing.optimizer_zero_grad runs inside the step": {"model": "Zeroing"},
+    "the optimizer's `betas` changes": {"model": "Cycling"},
+    "the optimizer leaves out body.layers.0.weight": {"model": "Partly"},
+}
+
+
+@pytest.mark.parametrize("reason", UPDATES)
+def test_an_update_that_cannot_be_replayed_stays_outside(trial, reason):
+    keys = UPDATES[reason] | {"speed": {"compile": False, "cuda_graph": True, "tf32": False}}
+    if "optimizer" in keys or "bitsandbytes" in keys:
+        keys["speed"]["compile"] = None  # a run without graphs needs some part to apply
+    out = trial(**keys, prepare=compile_without_cpp)
+    assert PASSES + reason in out and out.count("From step") == 1 and replayed(out) >= 13
+
+
+def compile_without_cpp():
+    """The tape does not see into kernels that Inductor has built."""
+    if not GPUS:
+        torch.compile = partial(torch.compile, backend="aot_eager")
+
+
+def test_the_fp16_scaler_scales_a_replayed_backward_pass(trial):
+    scaler = {"class_path": SCALER, "init_args": {"precision": "16-mixed", "device": trial.accelerator}}
+    assert PASSES + "the fp16 scaler" in trial(trainer={"plugins": [scaler]})
+
+
+HABITS = {
+    "global_step": "reads the trainer's `global_step`",
+    "current_epoch": "reads the trainer's `current_epoch`",
+    "the rate": "reads the trainer's `strategy`",
+    "batch_idx": "uses `batch_idx` (graphed.py, line",
+    "batch_idx, late": "uses `batch_idx`",
+    "batch_idx, guarded": "uses `batch_idx`",
+    "batch_idx in torch": "uses `batch_idx`",
+    "random": "draws from Python's generator",
+    "numpy": "draws from NumPy's generator",
+    "own generator": "draws from `self.generator`",
+    "new generator": "draws from the system's generator",
+    "attribute": "`self.calls` keeps changing",
+    "closure": "`count` keeps changing",
+    "global list": "`SEEN` keeps changing",
+    "array": "`self.array` keeps changing",
+    "iterator": "moves an iterator on",
+    "branch": "waits for the GPU",
+    "item": "waits for the GPU",
+    "mask": "waits for the GPU",
+    "metric": "uses a metric's value",
+    "metric's total": "uses a metric's",
+    "gradient": "reads a gradient of the step before",
+    "clock": "reads the clock",
+    "print": "prints",
+    "logging": "writes a log message",
+    "recomputing": "saves or sets torch's random state",
+    "batch": "changes its batch",
+    "ranks": "talks to other ranks",
+    "listed parameter": "trains a tensor that it does not get from a module's attribute",
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_step_that_needs_its_python_is_not_replayed(trial, habit):
+    out = trial(("Habit", {"habit": habit}), {"devices": 2 if habit in ("ranks", "listed parameter") else 1})
+    assert re.search(f"{NONE}(the step )?{re.escape(HABITS[habit])}", out) and replayed(out) == 0
+
+
+CHANGES = dict.fromkeys(["attribute", "child's attribute", "class attribute", "hyperparameter", "nested item"], "")
+CHANGES |= dict.fromkeys(["array", "global", "eval mode", "freezing", "new tensor", "new memory", "new child"], "")
+CHANGES |= {
+    "optimizer's state": "",
+    "tensor in place": "",
+    "weight decay": PASSES + "the optimizer's `weight_decay` changes",
+    "clipping": PASSES + "trainer.gradient_clip_val changes",
+    "accumulation": PASSES + "trainer.accumulate_grad_batches changes",
+    "optimizer's hook": PASSES + "the optimizer has a hook",
+    "forward hook": NONE + "self.head has a hook",
+    "gradient hook": NONE + "self.head.bias has a hook",
+    "global hook": NONE + "every module has a hook",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_steps_takes_effect(trial, change):
+    out = trial(("Changing", {"change": change}))
+    news = re.findall(r"From step \d+ (.*)\.", out)
+    assert news == [WHOLE[:-1], *filter(None, [CHANGES[change]])]
+    assert replayed(out) == 17 if change == "tensor in place" else replayed(out) >= (9 if "hook" in change else 14)
+
+
+def test_graphs_follow_when_other_code_is_compiled(trial):
+    out = trial(("Changing", {"change": "attribute"}), speed={"cuda_graph": True}, prepare=compile_without_cpp)
+    assert "From step 14 only the module's children are compiled" in out and replayed(out) == 14
+
+
+def test_a_value_that_changes_before_every_step_ends_the_graphs(trial):
+    assert NONE + "`self.scale` keeps changing" in trial(("Annealed", {"change": ""}))
+
+
+def test_a_hook_between_the_passes_ends_the_graphs(trial):
+    assert NONE + "Twice.on_before_backward runs inside the step" in trial(trainer={"callbacks": ["graphed.Twice"]})
+
+
+def test_a_crowded_gpu_lets_its_graphs_go_for_other_work(trial):
+    def crowd():
+        feature.cuda.Recorder.is_crowded = lambda recorder: True
+        capture = feature.cuda.Recorder.capture
+        feature.cuda.Recorder.capture = lambda *arguments: print("capturing") or capture(*arguments)
+
+    out = trial(trainer={"val_check_interval": 5}, data={"size": 43}, prepare=crowd)
+    assert out.count("capturing") == 4 and replayed(out) == 17
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"model": "Flat"}, {"model": "Chatty"}, {"bitsandbytes": True}, {"trainer": {"devices": 2}}], ids=str
+)
+def test_compiled_and_with_any_rates_a_resume_is_exact(trial, keys):
+    trainer = keys.pop("trainer", {}) | {"callbacks": ["graphed.Mortal"], "max_epochs": 3}
+    keys |= {"speed": {"cuda_graph": True}, "lr_scheduler": "pl_train.WarmupCosine", "checkpoint": {"every_steps": 3}}
+    trial.configure(trainer=trainer, **keys)
+    out = trial.start("whole", prepare=compile_without_cpp).wait().ok().out
+    assert "cuda_graph, compile" in out and replayed(out) >= 12
+    assert trial.start("resumed", prepare=compile_without_cpp, KILL="step:8").wait().status == -9
+    assert replayed(trial.start("resumed", prepare=compile_without_cpp).wait().ok().out)
+    assert_same_run(trial.cli.cwd / "whole", trial.cli.cwd / "resumed")
