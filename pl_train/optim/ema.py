@@ -62,16 +62,14 @@ class Ema(Hooks):
             return
         self._step = trainer.global_step
         current = _changing(pl_module)
-        # A skipped step's statistics are put right only after this.
-        known = [
-            name
-            for name in current
-            if name in self._averages and (current[name].requires_grad or current[name].isfinite().all())
+        averages = {name: self._averages[name] for name in current if name in self._averages}
+        # A skipped step's statistics are put right only after this. The device chooses, so the host need not wait.
+        latest = [
+            each if (each := current[name]).requires_grad else torch.where(each.isfinite().all(), each, average)
+            for name, average in averages.items()
         ]
-        if known:
-            get_ema_multi_avg_fn(self.decay)(
-                [self._averages[name] for name in known], [current[name] for name in known], None
-            )
+        if averages:
+            get_ema_multi_avg_fn(self.decay)([*averages.values()], latest, None)
         self._averages |= {name: each.detach().clone() for name, each in current.items() if name not in self._averages}
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
