@@ -18,6 +18,7 @@ from pl_train.internals.reentry import batch_size_of
 
 DATA_BOUND = 0.4  # the share of waiting above which the summary gives advice
 SHORTEST_JUDGED_SECONDS = 5.0
+START_UP_BATCHES = 2  # the first starts workers, and the second compiles
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Throughput(Hooks):
         self.total, self._since_row = Span(), Span()
         self.items_in_batch = 0  # tokens, or else samples
         self.peak_items_per_second: float | None = None  # if the device did nothing but this model's products
-        self._first = Span()  # the first batch, which starts workers and compiles
+        self._first, self._batches = Span(), 0
         self._spans = self._first, self._since_row
         self._mark: float | None = None
         self._step, self._has_embedding = 0, False
@@ -60,7 +61,7 @@ class Throughput(Hooks):
 
     def on_rest(self, trainer: Trainer, rest: Rest) -> None:
         self._tick()
-        if self._spans[0] is self._first:
+        if self._spans[0] is self._first and self._batches >= START_UP_BATCHES:
             self._spans = self.total, self._since_row
 
     @contextmanager
@@ -86,6 +87,7 @@ class Throughput(Hooks):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step = trainer.global_step
+        self._batches += 1
         for span in self._spans:
             span.steps += step - self._step
         self._step = step

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from pl_train.internals.hooks import Hooks
+from pl_train.speed.throughput import START_UP_BATCHES
 from pl_train.internals.reentry import batch_size_of
 from pl_train.tracking.terminal import Terminal
 
@@ -92,7 +93,7 @@ class Progress(Hooks):
     def __init__(self, terminal: Terminal) -> None:
         self.terminal = terminal
         self._next_draw = self._next_line = 0.0
-        self._began: tuple[float, int, float] | None = None  # the time, step and share done after the first batch
+        self._batches, self._began = 0, (0.0, 0, 0.0)  # the time, step and share done once the run has started up
         self._loss: Any = None
         self._total: int | None = None
 
@@ -102,10 +103,12 @@ class Progress(Hooks):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self._loss = outputs.get("loss") if isinstance(outputs, dict) else None
         now = time.monotonic()
+        self._batches += 1
+        if self._batches <= START_UP_BATCHES:
+            self._began = now, trainer.global_step, self._share(trainer) or 0.0
         if now < self._next_draw:
             return
         self._next_draw = now + SECONDS_BETWEEN_DRAWS
-        self._began = self._began or (now, trainer.global_step, self._share(trainer) or 0.0)
         if self.terminal.is_live:
             self._draw(self._share(trainer), self._status(trainer))
         elif now >= self._next_line:
@@ -129,7 +132,7 @@ class Progress(Hooks):
         if self._loss is not None and not any("loss" in name and not name.startswith("val") for name in shown):
             shown = {"loss": self._loss * trainer.accumulate_grad_batches, **shown}
         parts, share = [self._place(trainer)], self._share(trainer)
-        if self._began and trainer.global_step > self._began[1]:
+        if trainer.global_step > self._began[1]:
             seconds = time.monotonic() - self._began[0]
             parts.append(f"{(trainer.global_step - self._began[1]) / seconds:.1f} steps/s")
             if share and share > self._began[2]:
