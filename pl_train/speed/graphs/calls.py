@@ -63,7 +63,7 @@ class Calls:
 
     @contextmanager
     def taken_from_step(self, snapshot: Snapshot) -> Iterator[None]:
-        modules = [each for each in snapshot.found.values() if isinstance(each, LightningModule)]
+        modules = [each for _, each in snapshot.found if isinstance(each, LightningModule)]
         metrics = snapshot.metrics
         with ExitStack() as stack:
             stack.enter_context(self.taken_from(modules, "log", "log_dict"))

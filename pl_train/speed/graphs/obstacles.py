@@ -33,7 +33,7 @@ def to_any_graph(trainer: Trainer, snapshot: Snapshot) -> str | None:
         return "anomalies are being detected"
     if part := hooked_part(trainer.lightning_module):
         return f"{part} has a hook"
-    for path, each in snapshot.found.items():
+    for path, each in snapshot.found:
         if isinstance(each, Tensor) and each.grad_fn:  # it keeps nodes of autograd alive, on another stream
             return f"`{path}` is attached to autograd"
     return _first_hook(trainer, BETWEEN_THE_PASSES)

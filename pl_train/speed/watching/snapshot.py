@@ -6,7 +6,7 @@ import operator
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -38,9 +38,10 @@ LIBRARIES = (
     *(sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()),
     *(str(Path(__file__).parents[2]) + "/", "<frozen"),
 )
-_FORM = operator.attrgetter("shape", "requires_grad")
+_IS_TRAINED = operator.attrgetter("requires_grad")
 
 Members = list[tuple[str, Any]]
+Place = tuple[str, int]  # a path, and how often it has come before: two modules may have like-named globals
 
 
 def is_library(file: str) -> bool:
@@ -63,47 +64,45 @@ class Snapshot:
         # An equal value in an old one's place, such as a new empty list, is no change.
         before, _alive = self._marks, self.found
         self._take()
-        changed = (path for path in self._marks | before if before.get(path, ...) != self._marks.get(path, ...))
-        return next((path.rstrip("'") for path in changed), None)
+        return next((at[0] for at in self._marks | before if before.get(at, ...) != self._marks.get(at, ...)), None)
 
     @property
     def metrics(self) -> list[Metric | MetricCollection]:
         """Their insides are not watched: validation resets them, and a replayed step still feeds them."""
-        parts = [part for each in self.found.values() if isinstance(each, METRICS) for part in each.modules()]
+        parts = [part for _, each in self.found if isinstance(each, METRICS) for part in each.modules()]
         return [each for each in parts if isinstance(each, METRICS)]
 
     def _glance(self) -> tuple[list[Any], list[Any]]:
         """This comes before every step, so all its loops run in C."""
         objects = [*chain.from_iterable(self._views), *gc.get_referents(*self._holders)]
         figures = [len(objects), *map(len, self._collections), *map(_content, self._on_host)]
-        return objects, figures + _figures(self._tensors)
+        return objects, figures + _figures(self._tensors, self._parameters)
 
     def _take(self) -> None:
-        self.found: dict[str, Any] = {}  # each object, by its shortest path
-        self._marks: dict[str, Any] = {}
+        self.found: Members = []  # each object, by its shortest path
+        self._marks: dict[Place, Any] = {}
         self._views: list[Any] = []
         self._collections: list[Any] = []
         self._holders: list[Any] = []
         self._tensors: list[Tensor] = []
+        self._parameters: list[Tensor] = []
         self._on_host: list[Any] = []
+        self._places: dict[int, Place] = {}  # of `found`, by id
+        self._spaces: set[int] = set()  # of globals
+        uses: Counter[str] = Counter()
         queue = deque(self._roots.items())
-        self._seen: set[int] = set()
         while queue:
             path, value = queue.popleft()
-            while path in self._marks:
-                path += "'"
-            self._marks[path] = self._mark(value)
-            if not isinstance(value, PLAIN) and self._is_new(value):
-                self.found[path] = value
+            place = path, uses[path]
+            uses[path] += 1
+            self._marks[place] = self._places.get(id(value)) or self._mark(value)
+            if not isinstance(value, PLAIN) and id(value) not in self._places:
+                self._places[id(value)] = place
+                self.found.append((path, value))
                 queue += self._members(path, value)
             if len(self._marks) > MOST_WATCHED:
                 raise Unsafe(f"the module holds too many objects to watch, such as `{path}`")
         self._objects, self._figures = self._glance()
-
-    def _is_new(self, value: Any) -> bool:
-        is_new = id(value) not in self._seen
-        self._seen.add(id(value))
-        return is_new
 
     def _mark(self, value: Any) -> Any:
         """What stands for `value` in a comparison, apart from its members."""
@@ -115,11 +114,8 @@ class Snapshot:
             return type(value), len(value)
         if isinstance(value, MethodType):
             return id(value.__func__)
-        return (
-            id(value),
-            _figures([value] if _is_dense(value) else []),
-            _content(value) if self._is_on_host(value) else None,
-        )
+        tensors = [value] if _is_dense(value) else []
+        return id(value), _figures(tensors, tensors), _content(value) if self._is_on_host(value) else None
 
     def _is_on_host(self, value: Any) -> bool:
         """A graph reads the device's tensors anew, but these only when it is captured."""
@@ -133,6 +129,7 @@ class Snapshot:
             self._on_host.append(value)
         if _is_dense(value):
             self._tensors.append(value)
+            self._parameters += [value] if isinstance(value, nn.Parameter) else []
         if isinstance(value, (Tensor, ModuleType, *CLOSED)):
             return []
         if isinstance(value, FunctionType):
@@ -148,7 +145,7 @@ class Snapshot:
             members.append((path, value.__func__))
         if type(value).__dictoffset__:
             members += self._attributes(path, vars(value), isinstance(value, nn.Module))
-        return [*members, (f"type({path})", type(value))] if id(type(value)) not in self._seen else members
+        return [*members, (f"type({path})", type(value))] if id(type(value)) not in self._places else members
 
     def _items(self, path: str, value: Any) -> Members:
         if not isinstance(value, dict | list | tuple | deque | set | frozenset):
@@ -180,10 +177,11 @@ class Snapshot:
         if not self._is_users(function.__globals__):
             return members
         members += zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        members += [(f"a default of {function.__name__}", each) for each in (function.__defaults__ or ())]
+        members.append((f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__)))
         names, spaces = [*_names(function.__code__)], [function.__globals__]
         for space in spaces:  # a global may be one of the user's own modules, which the function then reads from
-            if self._is_new(space):
+            if id(space) not in self._spaces:
+                self._spaces.add(id(space))
                 self._views.append(space.values())
             named = [(name, space[name]) for name in names if name in space]
             members += named
@@ -208,8 +206,9 @@ def _is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_nested
 
 
-def _figures(tensors: list[Tensor]) -> list[Any]:
-    return [*map(Tensor.data_ptr, tensors), *map(_FORM, tensors), *map(any, map(TENSOR_HOOKS, tensors))]
+def _figures(tensors: list[Tensor], parameters: list[Tensor]) -> list[int]:
+    memory = [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
+    return [*memory, *map(_IS_TRAINED, parameters), *map(any, map(TENSOR_HOOKS, parameters))]
 
 
 def _content(array: Any) -> bytes:

@@ -72,8 +72,7 @@ class Watch:
         if sys.getprofile() or (sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.PROFILER_ID)):
             raise Unsafe("a profiler is running")  # and Python has room for only one
         snapshot = Snapshot({"self": module}, module.device)
-        generators = _generators(snapshot, module.device)
-        drawn = {name: read_state(each) for name, each in generators.items()}
+        drawn = [(name, each, read_state(each)) for name, each in _generators(snapshot, module.device)]
         metrics = [each for each in snapshot.metrics if isinstance(each, Metric)]
         updates = [each.update_count for each in metrics]
         self._collectives, batch_before = collectives_so_far(), _state_of(batch)
@@ -86,8 +85,8 @@ class Watch:
         ):
             yield
         self.has_fed_metric = updates != [each.update_count for each in metrics]
-        found = self._calls(holds_iterator=any(isinstance(each, Iterator) for each in snapshot.found.values()))
-        found += [f"draws from {name}" for name, each in generators.items() if read_state(each) != drawn[name]]
+        found = self._calls(holds_iterator=any(isinstance(each, Iterator) for _, each in snapshot.found))
+        found += [f"draws from {name}" for name, each, before in drawn if read_state(each) != before]
         found += ["talks to other ranks"] if collectives_so_far() != self._collectives else []
         with self._noting_unsafe():
             found += [f"changes `{path}`"] if (path := snapshot.change()) else []
@@ -133,11 +132,11 @@ class Watch:
         return found
 
 
-def _generators(snapshot: Snapshot, device: torch.device) -> dict[str, Any]:
+def _generators(snapshot: Snapshot, device: torch.device) -> list[tuple[str, Any]]:
     """All but the device's own, which a replay moves on as the step would."""
-    found: dict[str, Any] = {"Python's generator": random, "NumPy's generator": np.random}
-    found |= {} if device.type == "cpu" else {"torch's CPU generator": torch.default_generator}
-    return found | {f"`{path}`": each for path, each in snapshot.found.items() if isinstance(each, GENERATORS)}
+    found: list[tuple[str, Any]] = [("Python's generator", random), ("NumPy's generator", np.random)]
+    found += [] if device.type == "cpu" else [("torch's CPU generator", torch.default_generator)]
+    return found + [(f"`{path}`", each) for path, each in snapshot.found if isinstance(each, GENERATORS)]
 
 
 def _state_of(batch: Any) -> Any:
