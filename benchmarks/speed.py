@@ -7,10 +7,14 @@ Every run is a process of its own, and the contenders take turns. On a CPU the c
 other programs disturb less than the wall clock.
 """
 
+import os
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU starts CUDA, which a fork cannot inherit
+
 import argparse
 import contextlib
 import multiprocessing.connection
-import os
+import operator
 import pty
 import statistics
 import sys
@@ -235,6 +239,10 @@ SWITCHES = {
     "4 micro-batches": partial(ours, parts=4),
     "bitsandbytes": partial(ours, bitsandbytes=True),
 }
+GPU_SWITCHES = {
+    "speed, cuda_graph": partial(ours, speed={"cuda_graph": True}),
+    "bitsandbytes, speed": partial(ours, bitsandbytes=True, speed=True),
+}
 
 
 def child(train, case, device, screen, results):
@@ -282,13 +290,16 @@ def compare(entries, name, device, output, repeats):
         for label, train in entries.items():
             runs[label].append(measure(train, CASES[name], device, output))
     first = next(iter(runs))
+    loops = [[each[0] for each in results] for label, results in runs.items() if label.endswith(" loop")]
+    best_loop = min(loops, key=statistics.median, default=None)
     print(f"\n{name} on {device}, output to a {output}, medians of {repeats}; ratios are to {first} in the same round")
-    print(f"{'':28}{'ms a step':>10}{'ratio':>7}{'(range)':>14}{'peak MB':>9}  weights")
+    print(f"{'':28}{'ms a step':>10}{'ratio':>7}{'(range)':>14}{'to best loop':>14}{'peak MB':>9}  weights")
     for label, results in runs.items():
         times, peaks, sums = zip(*results, strict=True)
         ratios = [each / base[0] for each, base in zip(times, runs[first], strict=True)]
         spread = f"({min(ratios):.2f}-{max(ratios):.2f})"
-        figures = f"{statistics.median(times):10.3f}{statistics.median(ratios):7.2f}{spread:>14}"
+        to_loop = f"{statistics.median(map(operator.truediv, times, best_loop)):.2f}" if best_loop else ""
+        figures = f"{statistics.median(times):10.3f}{statistics.median(ratios):7.2f}{spread:>14}{to_loop:>14}"
         weights = "same" if sums[0] == runs[first][0][2] else "differ"
         print(f"{label:28}{figures}{statistics.median(peaks):9.0f}  {weights}", flush=True)
 
@@ -300,13 +311,14 @@ def main():
     parser.add_argument("--switches", action="store_true", help="compare pl-train's switches instead")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    has_gpu = torch.cuda.device_count() > 0  # `is_available` would start CUDA, which a fork cannot inherit
+    has_gpu = torch.cuda.is_available()
     default = ["gpt_10m" if has_gpu else "gpt_1m"] if options.switches else ["mlp"]
     default += ["resnet18", "gpt_10m", "gpt_124m"] if has_gpu and not options.switches else []
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}, Lightning {pl.__version__}")
     for name in options.models or default:
         device = "cuda" if has_gpu and name != "mlp" else "cpu"
-        entries = SWITCHES if options.switches else contenders(device)
+        switches = SWITCHES | (GPU_SWITCHES if device == "cuda" else {})
+        entries = switches if options.switches else contenders(device)
         entries = {label: entries[label] for label in options.only or entries}
         for output in ["terminal", "pipe"] if name == "mlp" else ["pipe"]:
             compare(entries, name, device, output, options.repeats)

@@ -5,6 +5,7 @@ repeats the operations on the same memory, with the Python numbers of the captur
 """
 
 import contextlib
+import functools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -104,3 +105,4 @@ class Recorder:
 
 def install():
     cuda.Recorder, features.runs_ahead = Recorder, lambda device: True
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")  # a tape cannot see into Inductor's kernels

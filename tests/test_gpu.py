@@ -1,9 +1,7 @@
 import pytest
-import torch
 from helpers import assert_same_run, column, summary, write_config
 
-# The commands run in forks, which only works while this process has not touched CUDA. Counting devices does not.
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 FIT = ["fit", "--config", "config.yaml", "--trainer.accelerator", "cuda", "--trainer.devices", 1, "--run.dir"]
 

@@ -10,8 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from pl_train.internals.hooks import Hooks
-from pl_train.speed.throughput import START_UP_BATCHES
 from pl_train.internals.reentry import batch_size_of
+from pl_train.speed.throughput import START_UP_BATCHES
 from pl_train.tracking.terminal import Terminal
 
 SECONDS_BETWEEN_DRAWS = 0.2

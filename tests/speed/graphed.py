@@ -13,6 +13,7 @@ import torchmetrics
 import toy
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 GAIN = 1.0
@@ -82,6 +83,23 @@ class Flat(pl.LightningModule):
 class Mortal(pl.Callback):
     def on_train_batch_start(self, *_):
         toy.reach("step")
+
+
+class Listening(pl.Callback, TorchFunctionMode):
+    """Says when a tensor's value is read, which on a GPU makes the host wait."""
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.batch_idx = batch_idx
+        if batch_idx == 4:
+            self.__enter__()
+
+    def on_train_epoch_end(self, *_):
+        self.__exit__(None, None, None)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__"):
+            print(f"read in batch {self.batch_idx}")
+        return function(*args, **kwargs or {})
 
 
 class Poisoning(pl.Callback):
@@ -199,6 +217,8 @@ HABITS = {
     "random": lambda self, batch, batch_idx: random.random(),
     "numpy": lambda self, batch, batch_idx: np.random.rand(),
     "own generator": lambda self, batch, batch_idx: self.generator.random(),
+    "CPU generator": lambda self, batch, batch_idx: 1 + float(torch.rand(())),
+    "copy from the CPU": lambda self, batch, batch_idx: torch.tensor([2.0], device=self.device)[0],
     "new generator": lambda self, batch, batch_idx: 1 + 0 * np.random.default_rng().random(),
     "attribute": lambda self, batch, batch_idx: counted(self),
     "closure": lambda self, batch, batch_idx: self.count_up(),
@@ -294,6 +314,11 @@ class Changing(Net):
 class Annealed(Changing):
     def on_train_batch_start(self, batch, batch_idx):
         self.scale = 1 / (1 + self.global_step)
+
+
+class Named(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [*batch, f"batch {self.global_step}"]
 
 
 class Norming(Net):

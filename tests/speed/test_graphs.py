@@ -1,7 +1,6 @@
 """`speed.cuda_graph` against the same run without it, bit for bit: on graph_tape.py's stand-in, and on a GPU if any."""
 
 import re
-from functools import partial
 
 import graph_tape
 import pytest
@@ -15,7 +14,6 @@ WHOLE = "a CUDA graph replays the whole step."
 PASSES = "CUDA graphs replay the forward and backward passes, but not the update: "
 NONE = "no CUDA graph is used: "
 SCALER = "lightning.pytorch.plugins.MixedPrecision"
-GPUS = torch.cuda.device_count()  # unlike `is_available`, this does not start CUDA, which a fork could not inherit
 
 
 class Trial:
@@ -25,7 +23,7 @@ class Trial:
     def configure(self, model="Net", trainer=None, data=None, **keys):
         name, arguments = (model, {}) if isinstance(model, str) else model
         trainer = {"max_epochs": 2, "devices": 1, "gradient_clip_val": 0.5, "log_every_n_steps": 1} | (trainer or {})
-        if self.accelerator == "cuda" and trainer["devices"] > GPUS:
+        if self.accelerator == "cuda" and trainer["devices"] > torch.cuda.device_count():
             pytest.skip("needs two GPUs")
         write_config(
             self.cli.cwd,
@@ -57,7 +55,7 @@ class Trial:
         return out
 
 
-@pytest.fixture(params=["cpu", *["cuda"][:GPUS]])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def trial(cli, request):
     return Trial(cli, request.param)
 
@@ -110,14 +108,8 @@ def test_an_update_that_cannot_be_replayed_stays_outside(trial, reason):
     keys = UPDATES[reason] | {"speed": {"compile": False, "cuda_graph": True, "tf32": False}}
     if "optimizer" in keys or "bitsandbytes" in keys:
         keys["speed"]["compile"] = None  # a run without graphs needs some part to apply
-    out = trial(**keys, prepare=compile_without_cpp)
+    out = trial(**keys)
     assert PASSES + reason in out and out.count("From step") == 1 and replayed(out) >= 13
-
-
-def compile_without_cpp():
-    """The tape does not see into kernels that Inductor has built."""
-    if not GPUS:
-        torch.compile = partial(torch.compile, backend="aot_eager")
 
 
 def test_the_fp16_scaler_scales_a_replayed_backward_pass(trial):
@@ -125,17 +117,42 @@ def test_the_fp16_scaler_scales_a_replayed_backward_pass(trial):
     assert PASSES + "the fp16 scaler" in trial(trainer={"plugins": [scaler]})
 
 
+def test_nothing_around_a_replayed_step_reads_a_tensor(cli):
+    trial = Trial(cli, "cpu")
+    trainer = {"callbacks": ["graphed.Listening"], "log_every_n_steps": 10, "enable_progress_bar": False}
+    trial.configure(trainer=trainer | {"max_epochs": 1}, ema={"decay": 0.9})
+    reads = re.findall(r"read in batch (\d+)", trial.start("run").wait().ok().out)
+    assert set(reads) == {"9"}  # the one that is logged
+
+
+def test_ddp_on_one_rank_takes_the_replayed_gradients(trial):
+    assert PASSES + "the strategy is DDPStrategy" in trial(trainer={"strategy": "ddp"})
+
+
+def test_batches_may_come_from_workers_and_a_pinning_thread(trial):
+    assert replayed(trial(data={"workers": 2})) == 17
+
+
+def test_batches_that_never_repeat_end_the_search_for_a_graph(trial):
+    def shorten():
+        feature.MOST_MISSES = 12
+
+    assert "From step 12 " + NONE + "the batches seldom repeat" in trial("Named", prepare=shorten)
+
+
 HABITS = {
     "global_step": "reads the trainer's `global_step`",
     "current_epoch": "reads the trainer's `current_epoch`",
     "the rate": "reads the trainer's `strategy`",
-    "batch_idx": "uses `batch_idx` (graphed.py, line",
+    "batch_idx": r"uses `batch_idx` \(graphed.py, line",
     "batch_idx, late": "uses `batch_idx`",
     "batch_idx, guarded": "uses `batch_idx`",
     "batch_idx in torch": "uses `batch_idx`",
     "random": "draws from Python's generator",
     "numpy": "draws from NumPy's generator",
     "own generator": "draws from `self.generator`",
+    "CPU generator": "(draws from torch's CPU generator|waits)",  # the tape knows only one device
+    "copy from the CPU": "waits for the GPU",
     "new generator": "draws from the system's generator",
     "attribute": "`self.calls` keeps changing",
     "closure": "`count` keeps changing",
@@ -161,7 +178,7 @@ HABITS = {
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_step_that_needs_its_python_is_not_replayed(trial, habit):
     out = trial(("Habit", {"habit": habit}), {"devices": 2 if habit in ("ranks", "listed parameter") else 1})
-    assert re.search(f"{NONE}(the step )?{re.escape(HABITS[habit])}", out) and replayed(out) == 0
+    assert re.search(f"{NONE}(the step )?{HABITS[habit]}", out) and replayed(out) == 0
 
 
 CHANGES = dict.fromkeys(["attribute", "child's attribute", "class attribute", "hyperparameter", "nested item"], "")
@@ -188,7 +205,7 @@ def test_a_change_between_two_steps_takes_effect(trial, change):
 
 
 def test_graphs_follow_when_other_code_is_compiled(trial):
-    out = trial(("Changing", {"change": "attribute"}), speed={"cuda_graph": True}, prepare=compile_without_cpp)
+    out = trial(("Changing", {"change": "attribute"}), speed={"cuda_graph": True})
     assert "From step 14 only the module's children are compiled" in out and replayed(out) == 14
 
 
@@ -217,8 +234,8 @@ def test_compiled_and_with_any_rates_a_resume_is_exact(trial, keys):
     trainer = keys.pop("trainer", {}) | {"callbacks": ["graphed.Mortal"], "max_epochs": 3}
     keys |= {"speed": {"cuda_graph": True}, "lr_scheduler": "pl_train.WarmupCosine", "checkpoint": {"every_steps": 3}}
     trial.configure(trainer=trainer, **keys)
-    out = trial.start("whole", prepare=compile_without_cpp).wait().ok().out
+    out = trial.start("whole").wait().ok().out
     assert "cuda_graph, compile" in out and replayed(out) >= 12
-    assert trial.start("resumed", prepare=compile_without_cpp, KILL="step:8").wait().status == -9
-    assert replayed(trial.start("resumed", prepare=compile_without_cpp).wait().ok().out)
+    assert trial.start("resumed", KILL="step:8").wait().status == -9
+    assert replayed(trial.start("resumed").wait().ok().out)
     assert_same_run(trial.cli.cwd / "whole", trial.cli.cwd / "resumed")
