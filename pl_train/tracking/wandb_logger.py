@@ -125,5 +125,6 @@ def _start(wandb: Any, mode: str, arguments: dict[str, Any]) -> Any:
         if mode != "online":
             raise
         print(f"wandb cannot be reached ({first_line(error)}), so this run is logged offline, for `wandb sync`.")
+        wandb.teardown()  # its service holds on to the id of the run that it could not start
         return _start(wandb, "offline", arguments)
     return run

@@ -80,6 +80,17 @@ def test_without_a_key_or_a_terminal_it_does_not_wait_for_a_login(cli, home):
     assert not (cli.cwd / "run").exists()
 
 
+def test_a_server_that_cannot_be_reached_leaves_the_run_offline(cli, home):
+    write_config(cli.cwd, wandb={"mode": "online"}, trainer={"max_epochs": 1})
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        server = {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "WANDB_INIT_TIMEOUT": 2}
+        out = cli(*FIT, env=home | server | {"WANDB_API_KEY": "0" * 40}).ok().out
+    assert "wandb cannot be reached" in out
+    ((_, rows),) = logged(cli.cwd / "run")
+    assert [row["val_loss"] for row in rows if "val_loss" in row] == column(cli.cwd / "run", "val_loss")
+
+
 def test_a_failure_in_mid_run_costs_no_training(cli, home):
     (cli.cwd / "sabotage.py").write_text(
         """
