@@ -11,10 +11,13 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from pl_train.checkpoint import attributes
-from pl_train.checkpoint.loaders import Resumable, resumable
+from pl_train.checkpoint.indexed import Indexed
+from pl_train.checkpoint.resumable import Resumable
 from pl_train.checkpoint.start import Start
+from pl_train.checkpoint.streamed import Streamed
 from pl_train.checkpoint.streams import State, Streams, device_state, set_device_state
 from pl_train.distributed.team import Team
 from pl_train.internals import reentry, results
@@ -59,7 +62,7 @@ class Resume(Hooks):
         # A loader that is returned again keeps its wrapper, and so its living workers.
         known = {id(wrapper.source): wrapper for wrapper in self._loaders[is_training]}
         wrappers = [
-            known.pop(id(loader)) if id(loader) in known else resumable(loader, is_prefetched) for loader in loaders
+            known.pop(id(loader)) if id(loader) in known else _resumable(loader, is_prefetched) for loader in loaders
         ]
         for wrapper in wrappers:
             wrapper.asleep = self._is_waiting
@@ -248,8 +251,6 @@ class Resume(Hooks):
             for wrapper, state in zip(self._loaders[True], [*self._rank["loaders"][True], *[None] * 99], strict=False):
                 wrapper.skip_afresh(batches % (sized_len(wrapper) or batches + 1), state, tick)
             reentry.move_to_batch(trainer, batches)
-            ahead = sized_len(trainer.fit_loop._combined_loader) is None
-            reentry.continue_fetching(trainer, {"fetched": batches + ahead, "cycled": []})
         if ranks == self.team.size:
             return "the data or the size of its batches has changed"
         unit = "samples" if loop["batch_size"] else "batches"
@@ -277,3 +278,10 @@ class _Progress:
 
 def _has_sparse(module: LightningModule) -> bool:
     return any(getattr(child, "sparse", False) is True for child in module.modules())
+
+
+def _resumable(loader: Any, is_prefetched: bool) -> Resumable:
+    """`is_prefetched` says that Lightning may hold a batch that it has not yet trained on."""
+    if reentry.is_indexed(loader) and type(loader).__iter__ is DataLoader.__iter__:
+        return Indexed(loader, is_prefetched)
+    return Streamed(loader)

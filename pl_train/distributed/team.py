@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from pl_train.distributed.ranks import Layout
 from pl_train.errors import ConfigError, TrainingError
+from pl_train.internals.trainer import abort_process_groups
 
 T = TypeVar("T")
 _meetings = itertools.count()  # under a launcher, each process goes through the same commands
@@ -138,7 +139,7 @@ class Team:
 
     def _leave(self, has_failed: bool) -> None:
         if has_failed and dist.get_backend() == "nccl":
-            dist.distributed_c10d._abort_process_group()  # destroying it would wait for the others
+            abort_process_groups()  # destroying it would wait for the others
         else:
             dist.destroy_process_group()
 

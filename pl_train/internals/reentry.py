@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer import call
 from torch.nn.parallel import DistributedDataParallel
@@ -134,11 +134,13 @@ def continue_fetching(trainer: Trainer, saved: dict[str, Any]) -> None:
 
 
 def move_to_batch(trainer: Trainer, batches: int) -> None:
-    """Say that `batches` of this epoch are done, after a change in how the epoch is divided."""
+    """Go on as if `batches` of this epoch were done, after a change in how the epoch is divided."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
     progress.reset_on_run()
     progress.current.increment_by(batches)
     progress.is_last_batch = batches >= trainer.num_training_batches
+    ahead = sized_len(trainer.fit_loop._combined_loader) is None
+    continue_fetching(trainer, {"fetched": batches + ahead, "cycled": []})
 
 
 def rebuild_buckets(ddp: DistributedDataParallel, order: list[torch.nn.Parameter]) -> None:

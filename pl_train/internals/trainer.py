@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.profilers import PassThroughProfiler
@@ -161,6 +162,14 @@ def unpack_optimizers(returned: Any) -> tuple[list[Any], list[dict[str, Any]]]:
     return optimizers, [
         dict(each) if isinstance(each, dict) else {"scheduler": each, **defaults} for each in schedulers
     ]
+
+
+def steps_taken(scheduler: Any) -> int:
+    return scheduler.last_epoch if hasattr(scheduler, "last_epoch") else steps_taken(scheduler._schedulers[0])
+
+
+def abort_process_groups() -> None:
+    torch.distributed.distributed_c10d._abort_process_group()
 
 
 def forget_trainer(given: Any) -> None:

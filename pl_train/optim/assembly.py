@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pl_train.checkpoint.storage import KEY, ours, plain
 from pl_train.errors import ConfigError
 from pl_train.internals.hooks import Hooks, hooks
-from pl_train.internals.trainer import unpack_optimizers, unscale_before_clipping
+from pl_train.internals.trainer import steps_taken, unpack_optimizers, unscale_before_clipping
 from pl_train.optim.schedules import Warmup, scheduling_for
 
 Spec = dict[str, Any]  # class_path and init_args
@@ -107,7 +107,7 @@ class Optimizers(Hooks):
             self._rates = {f"lr/{n}": group["lr"] for n, group in enumerate(groups)}
             self._rates |= {"lr": groups[0]["lr"]} if groups else {}
         for each in self._unstepped:
-            each["stepped"], each["was"] = False, _steps_taken(each["scheduler"])
+            each["stepped"], each["was"] = False, steps_taken(each["scheduler"])
 
     def extra_metrics(self, trainer: Trainer) -> dict[str, float]:
         return {name: float(rate) for name, rate in self._rates.items()}
@@ -116,12 +116,12 @@ class Optimizers(Hooks):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         for each in self._unstepped:
-            if each.get("interval") == "step" and each["stepped"] and _steps_taken(each["scheduler"]) == each["was"]:
+            if each.get("interval") == "step" and each["stepped"] and steps_taken(each["scheduler"]) == each["was"]:
                 _step(trainer, each)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for each in self._unstepped:
-            if each.get("interval") != "step" and _steps_taken(each["scheduler"]) == trainer.current_epoch - 1:
+            if each.get("interval") != "step" and steps_taken(each["scheduler"]) == trainer.current_epoch - 1:
                 _step(trainer, each)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -129,10 +129,6 @@ class Optimizers(Hooks):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._rates = ours(checkpoint).get("rates", {})
-
-
-def _steps_taken(scheduler: Any) -> int:
-    return scheduler.last_epoch if hasattr(scheduler, "last_epoch") else _steps_taken(scheduler._schedulers[0])
 
 
 def _note_step(config: dict[str, Any], *_: Any) -> None:

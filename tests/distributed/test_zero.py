@@ -180,6 +180,15 @@ def test_a_stage_3_run_evaluates_on_its_ranks_and_alone_without_deepspeed(shared
     assert alone[1] == together[1] and len(alone[1].splitlines()) == 13
 
 
+def test_at_stage_3_a_rank_without_a_validation_batch_keeps_in_step(shared_cli, finished):
+    losses = []
+    for flags in ([], ["--trainer.devices=1"]):
+        shared_cli("validate", "--config", "3", "--data.val_size=1", *flags).ok()
+        losses.append(json.loads((shared_cli.cwd / "3/eval/validate.json").read_text())["val_loss"])
+    shutil.rmtree(shared_cli.cwd / "3/eval")
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
 def test_export_has_the_tied_weights_whole(shared_cli, finished):
     shared_cli("export", "--config", "3", "--out", "3.safetensors").ok()
     exported = load_file(shared_cli.cwd / "3.safetensors")

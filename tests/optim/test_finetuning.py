@@ -1,5 +1,6 @@
 """`params`, `ema`, `checkpoint.trainable_only` and `evaluation.seed`."""
 
+import functools
 import json
 
 import pytest
@@ -136,10 +137,12 @@ def test_seeded_validation_compares_across_epochs_and_leaves_training_alone(cli)
         {"zero": {"stage": 2}, "ema": {"decay": 0.9}, "bitsandbytes": True},
         {"zero": {"stage": 3}},
         {"speed": {"compile": False}, "ema": {"decay": 0.9}},
+        {"speed": True, "ema": {"decay": 0.9}},
     ],
-    ids=["ZeRO 2", "ZeRO 3", "fused"],
+    ids=["ZeRO 2", "ZeRO 3", "fused", "compiled"],
 )
-def test_the_keys_combine_on_two_ranks_and_resume_exactly(cli, more):
+def test_the_keys_combine_on_two_ranks_and_resume_exactly(cli, more, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # builds no C++
     base = ["fit", "--config", write_config(cli.cwd, "base.yaml", trainer={"max_epochs": 1}), "--run.dir", "base"]
     cli(*base).ok()
     keys = {

@@ -1,73 +1,23 @@
-"""Wrappers that yield just what a loader yields, and can tell and regain their place in it."""
+"""Keeps the place in a DataLoader over a map-style data set, and in its workers' random streams."""
 
 import copy
-import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from pl_train.checkpoint.resumable import Resumable, Tick, lost_marks
 from pl_train.checkpoint.signals import ShieldedInit
 from pl_train.checkpoint.streams import State, Streams, changed
 from pl_train.checkpoint.tape import END, Pass, Tape, advance
-from pl_train.internals.reentry import LoaderWrapper, indices_of, is_indexed, with_indices
+from pl_train.internals.reentry import indices_of, with_indices
 
-Tick = Callable[[int], None]
 SIMPLE_SAMPLERS = (
     *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),
     *(data.WeightedRandomSampler, data.DistributedSampler),
 )
-
-
-def resumable(loader: Any, is_prefetched: bool) -> "Resumable":
-    """`is_prefetched` says that Lightning may hold a batch that it has not yet trained on."""
-    if is_indexed(loader) and type(loader).__iter__ is DataLoader.__iter__:
-        return Indexed(loader, is_prefetched)
-    return Streamed(loader)
-
-
-class Resumable(LoaderWrapper):
-    kind: str
-    tape: Tape
-
-    def __init__(self, source: Any) -> None:
-        self.source = self.loader = source
-        self.asleep = False  # Lightning starts a pass before a resume has had its turn
-        self.taken = 0
-        self._next_pass: Iterator[Any] | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.asleep:
-            return itertools.repeat(None)
-        if self._next_pass is not None:
-            iterator, self._next_pass = self._next_pass, None
-            return iterator
-        return self._begin()
-
-    def go_on(self, iterator: Iterator[Any], latest: Any, repeat_latest: bool) -> None:
-        """Have the next `iter` continue `iterator`, after the batch that Lightning had prefetched."""
-        self._next_pass = itertools.chain([latest] if repeat_latest and latest is not END else [], iterator)
-
-    def skip_afresh(self, count: int, saved: State | None, tick: Tick) -> None:
-        """Stand after `count` batches of a new pass, shuffled as the `saved` one was where that is possible."""
-        if saved and saved["passes"]:
-            marks = saved["passes"][-1]["marks"]
-            self.tape.streams.set({**marks.get(1, {}), **marks.get(0, {})})
-        iterator = self._begin()
-        advance(iterator, count, tick)
-        self.go_on(iterator, END, False)
-
-    def _begin(self) -> Iterator[Any]:
-        raise NotImplementedError
-
-    def state(self, mid_pass: bool) -> State:
-        raise NotImplementedError
-
-    def restore(self, saved: State, prefetched: bool, replay: bool, tick: Tick) -> str | None:
-        """Regain the place that `saved` describes. Returns the reason, if that could not be done exactly."""
-        raise NotImplementedError
 
 
 class _Workers:
@@ -115,7 +65,7 @@ class _Indices:
 
 
 class Indexed(Resumable):
-    """A DataLoader over a map-style data set. Its consumed batches are passed over as indices, without loading."""
+    """Its consumed batches are passed over as indices, without loading."""
 
     kind = "indexed"
 
@@ -208,7 +158,7 @@ class Indexed(Resumable):
             self.go_on(iterator, advance(iterator, saved["taken"] - saved["anchor"], tick), prefetched)
         if workers and not self.source.in_order:
             return "a DataLoader with in_order=False yields its batches in no fixed order"
-        return _lost_marks(passes)
+        return lost_marks(passes)
 
     def _skip_indices(self, record: Pass, count: int, tick: Tick) -> Iterator[Any]:
         indices = self.tape.replay(record)
@@ -218,85 +168,3 @@ class Indexed(Resumable):
             marks = self.tape.passes[-1]["marks"]
             marks[count + 1] = {**self.tape.streams.get(), **marks.get(count + 1, {})}
         return indices
-
-
-class Streamed(Resumable):
-    """Any other iterable. Its consumed batches are loaded again, unless it keeps a `state_dict` of its own."""
-
-    kind = "streamed"
-
-    def __init__(self, source: Any) -> None:
-        super().__init__(source)
-        if (
-            isinstance(source, DataLoader)
-            and source.num_workers
-            and not isinstance(source.worker_init_fn, ShieldedInit)
-        ):
-            source.worker_init_fn = ShieldedInit(source.worker_init_fn)
-        self.tape = Tape(source)
-        self._has_state = all(hasattr(source, name) for name in ("state_dict", "load_state_dict"))
-        # A loader's state leaves out the random state of its workers.
-        self._has_workers = bool(getattr(source, "num_workers", 0))
-        self._anchor: tuple[int, Any] | None = None
-
-    def _begin(self) -> Iterator[Any]:
-        if self._uses_state:
-            self.tape.passes.clear()
-        self.taken = 0
-        return self._load(iter(self.tape))
-
-    @property
-    def _uses_state(self) -> bool:
-        return self._has_state and not getattr(self.source, "persistent_workers", False)
-
-    def _load(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            if self._uses_state and (self.taken == 0 or not self._has_workers):
-                self._anchor = self.taken, copy.deepcopy(self.source.state_dict())
-            batch = next(iterator, END)
-            self.taken += 1
-            if batch is END:
-                return
-            yield batch
-
-    def state(self, mid_pass: bool) -> State:
-        passes = self.tape.passes if mid_pass or self._uses_state or self.tape.carries_over else []
-        saved = {"kind": self.kind, "mid_pass": mid_pass, "passes": passes, "anchor": self._anchor}
-        if self._has_state and passes:
-            saved |= {"latest": (self.taken, self.source.state_dict()), "found": self.tape.found}
-        return copy.deepcopy(saved)
-
-    def restore(self, saved: State, prefetched: bool, replay: bool, tick: Tick) -> str | None:
-        passes, mid_pass, anchor = saved["passes"], saved["mid_pass"], saved["anchor"]
-        if not passes:
-            return None
-        is_quick = anchor is not None and not (self._has_workers and mid_pass)
-        reason = None if replay or is_quick else "checkpoint.replay is false, so consumed batches are not loaded again"
-        if reason and not self._has_state:
-            return reason
-        if self._has_workers and (reason or is_quick):
-            anchor = saved["latest"]
-        record = passes[-1]
-        if anchor is None:
-            self.tape.replay_finished(passes[:-1], tick)
-            self.taken = 0
-        else:
-            self.taken = anchor[0]
-            self.source.load_state_dict(copy.deepcopy(anchor[1]))
-        if self.taken:
-            # A lazy loader shuffles again at its next call, but a prefetched batch must come out as it did.
-            shuffle = {} if prefetched else record["marks"].get(1, {})
-            record = record | {"marks": {**record["marks"], self.taken + 1: {**saved["found"], **shuffle}}}
-        iterator = self._load(self.tape.replay(record, self.taken))
-        latest = advance(iterator, record["pulled"] - self.taken, tick)
-        self._anchor = self._anchor or saved["anchor"]
-        self.tape.found = saved.get("found", {})
-        if mid_pass:
-            self.go_on(iterator, latest, prefetched)
-        return reason or (None if is_quick else _lost_marks(passes))
-
-
-def _lost_marks(passes: list[Pass]) -> str | None:
-    if all(record["whole"] for record in passes):
-        return None
-    return "the loader shares a global random generator with the model; if it keeps a shuffle buffer, the order differs"
