@@ -16,6 +16,7 @@ import contextlib
 import multiprocessing.connection
 import operator
 import pty
+import re
 import statistics
 import sys
 import tempfile
@@ -263,7 +264,7 @@ def child(train, case, device, screen, results):
 
 
 def measure(train, case, device, output):
-    """Milliseconds a step, peak megabytes, and the sum of the final weights."""
+    """Milliseconds a step, peak megabytes, the sum of the final weights, and what pl-train said of its speed."""
     context = multiprocessing.get_context("fork")
     ours, theirs = pty.openpty() if output == "terminal" else os.pipe()
     if output == "terminal":
@@ -273,15 +274,16 @@ def measure(train, case, device, output):
     process.start()
     os.close(theirs)
     sender.close()
+    printed = b""
     while results not in multiprocessing.connection.wait([ours, results]):
         with contextlib.suppress(OSError):  # a terminal's way to say that it is closed
-            os.read(ours, 1 << 16)
+            printed += os.read(ours, 1 << 16)
     result = results.recv()
     process.join()
     os.close(ours)
     if isinstance(result, str):
         sys.exit(result)
-    return result
+    return *result, re.findall(r"(?:From step|By step|CUDA graphs replayed) [^\r\n]*", printed.decode(errors="replace"))
 
 
 def compare(entries, name, device, output, repeats):
@@ -295,13 +297,13 @@ def compare(entries, name, device, output, repeats):
     print(f"\n{name} on {device}, output to a {output}, medians of {repeats}; ratios are to {first} in the same round")
     print(f"{'':28}{'ms a step':>10}{'ratio':>7}{'(range)':>14}{'to best loop':>14}{'peak MB':>9}  weights")
     for label, results in runs.items():
-        times, peaks, sums = zip(*results, strict=True)
+        times, peaks, sums, news = zip(*results, strict=True)
         ratios = [each / base[0] for each, base in zip(times, runs[first], strict=True)]
         spread = f"({min(ratios):.2f}-{max(ratios):.2f})"
         to_loop = f"{statistics.median(map(operator.truediv, times, best_loop)):.2f}" if best_loop else ""
         figures = f"{statistics.median(times):10.3f}{statistics.median(ratios):7.2f}{spread:>14}{to_loop:>14}"
         weights = "same" if sums[0] == runs[first][0][2] else "differ"
-        print(f"{label:28}{figures}{statistics.median(peaks):9.0f}  {weights}", flush=True)
+        print(f"{label:28}{figures}{statistics.median(peaks):9.0f}  {weights}", *news[0], sep="\n    ", flush=True)
 
 
 def main():

@@ -60,14 +60,15 @@ class Tape(TorchDispatchMode):
         new = {at: pinned(each) for at, each in enumerate(tensors(returned)) if address(each) not in inputs}
         self.made |= {address(each): each.untyped_storage() for each in new.values()}
         if new or torch.Tag.inplace_view not in func.tags:
-            self.operations.append((func, arguments, new))
+            self.operations.append((func, arguments, new, torch.is_grad_enabled()))
         return returned
 
     @torch.no_grad()
     def replay(self):
         with torch.autocast("cpu", enabled=False):
-            for func, (args, kwargs), new in self.operations:
-                results = tensors(func(*args, **kwargs))
+            for func, (args, kwargs), new, is_for_training in self.operations:
+                with torch.set_grad_enabled(is_for_training):  # by which the LSTM's kernel keeps its workspace
+                    results = tensors(func(*args, **kwargs))
                 for at, fixed in new.items():
                     fixed.copy_(results[at])
 

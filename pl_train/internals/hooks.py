@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -110,3 +111,13 @@ def hooks(trainer: Trainer, name: str) -> list[Any]:
 
 def users_callbacks(trainer: Trainer) -> list[Callback]:
     return [each for each in trainer.callbacks if not isinstance(each, Hooks)]  # type: ignore[attr-defined]
+
+
+def users_hook(trainer: Trainer, *names: str) -> str | None:
+    """The first of these hooks that the module or one of the user's callbacks overrides, with its class."""
+    owners = [(trainer.lightning_module, LightningModule), *((each, Callback) for each in users_callbacks(trainer))]
+    for owner, parent in owners:
+        for name in names:
+            if hasattr(parent, name) and is_overridden(name, owner, parent):
+                return f"{type(owner).__name__}.{name}"
+    return None

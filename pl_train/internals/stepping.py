@@ -1,6 +1,7 @@
 """The private parts that it takes to record one training step, and to stand in for it."""
 
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -17,8 +18,8 @@ from pl_train.internals.fast import HOOK, replaced
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
-# Of what every nn.Module has, these play no part in a step.
-BOOKKEEPING = set(vars(nn.Module())) - {"training", *HOOK_TABLES, *MEMBER_TABLES}
+# These attributes of a module play no part in a step.
+BOOKKEEPING = {*vars(nn.Module()), "_metric_attributes"} - {"training", *HOOK_TABLES, *MEMBER_TABLES}
 TENSOR_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -121,7 +122,19 @@ def twin_parameters(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
             table: dict[str, Any] = child._parameters
             stack.callback(table.update, dict(table))
             table.update({name: twins[each] for name, each in table.items() if each in twins})
+            if isinstance(child, nn.RNNBase):  # which would otherwise move the twins to new memory
+                weights = [getattr(child, name, None) for name in child._flat_weights_names]
+                references = [None if each is None else weakref.ref(each) for each in weights]
+                stack.enter_context(replaced(child, "_flat_weights", weights))
+                stack.enter_context(replaced(child, "_flat_weight_refs", references))
         yield {twin: each for each, twin in twins.items()}
+
+
+@torch.enable_grad()
+def has_old_node(parameter: Tensor) -> bool:
+    """Whether its node in autograd outlives a step. That node keeps the stream on which it was made."""
+    torch.autograd.graph.get_gradient_edge(parameter).node.metadata["pl_train"] = True  # type: ignore[index]
+    return "pl_train" in torch.autograd.graph.get_gradient_edge(parameter).node.metadata  # type: ignore[operator]
 
 
 def leaves_of(loss: Tensor) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Compiles `training_step` as one piece, loss included, for as long as that is safe and needs no recompiling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -14,11 +14,23 @@ INDEX = "more[0]"  # Dynamo's name for `batch_idx`, in `_call`
 
 
 def _call(training_step: Callable[..., Any], batch: Any, *more: Any) -> Any:
-    return training_step(batch, *more)
+    returned = training_step(batch, *more)
+    if not isinstance(returned, Mapping):
+        return returned
+    # A compiled backward pass would send zeros through the other outputs, which can become NaN or wake weight decay.
+    return {name: each if name == "loss" else _as_it_is_now(each) for name, each in returned.items()}
 
 
 def _as_it_is_now(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if type(value) is dict:
+        return {name: _as_it_is_now(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_as_it_is_now(each) for each in value])
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError("the step logs or returns an object that may hold tensors")  # so only its children are compiled
 
 
 class CompiledStep:
@@ -54,8 +66,7 @@ class CompiledStep:
         self._logged.append(("log", (name, _as_it_is_now(value), *args), kwargs))
 
     def _log_dict(self, dictionary: Any, *args: Any, **kwargs: Any) -> None:
-        values = {name: _as_it_is_now(value) for name, value in dictionary.items()}
-        self._logged.append(("log_dict", (values, *args), kwargs))
+        self._logged.append(("log_dict", (_as_it_is_now(dictionary), *args), kwargs))
 
     def _note_guards(self, guards: list[Any]) -> list[bool]:
         for guard in guards:

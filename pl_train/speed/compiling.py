@@ -17,7 +17,7 @@ from pl_train.checkpoint.storage import KEY
 from pl_train.distributed.team import Team
 from pl_train.errors import first_line
 from pl_train.internals.fast import CompileError, compiled_graphs, compiler_settings
-from pl_train.internals.stepping import around_each_step
+from pl_train.internals.stepping import Step, around_each_step
 from pl_train.speed.compiled_step import CompiledStep
 from pl_train.speed.watching.watch import Watch
 from pl_train.speed.wrapping import Forward, Wrapping
@@ -87,8 +87,14 @@ class Compiler(Wrapping):
         if self._is_on:
             self._training_step = pl_module.training_step
             self._compile()
-            stand_in = self._run_step  # one object for all steps, so that a snapshot has no change to look into
-            around_each_step(trainer, lambda step: step.run_with(stand_in))
+            self._stand_in = self._run_step  # one object for all steps, so that a snapshot has no change to look into
+            around_each_step(trainer, self._take)
+
+    def _take(self, step: Step) -> dict[str, Any]:
+        if self._scope is None:
+            self._watch = Watch(self._module)
+            return self._watch.run(step)
+        return step.run_with(self._stand_in) if self._step else step.run()
 
     def _compile(self) -> None:
         self._stop()
@@ -103,11 +109,7 @@ class Compiler(Wrapping):
         self.versions.append(self._scope)
 
     def _run_step(self, *arguments: Any) -> Any:
-        if self._scope is None:
-            self._watch = Watch(self._module, self._training_step)
-            return self._watch(*arguments)
-        if not self._step:
-            return self._training_step(*arguments)
+        assert self._step
         try:
             return self._step(*arguments)
         except CompileError as error:

@@ -66,7 +66,7 @@ class Flat(pl.LightningModule):
 
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Linear(8, 16), nn.Linear(16, toy.CLASSES)
+        self.first, self.second, self.aside = nn.Linear(8, 16), nn.Linear(16, toy.CLASSES), nn.Linear(8, 2)
 
     def training_step(self, batch, batch_idx):
         loss = functional.cross_entropy(self.second(self.first(batch[0]).tanh()), batch[1])
@@ -74,10 +74,11 @@ class Flat(pl.LightningModule):
         self.log("train_loss", loss, on_epoch=True)
         self.log_dict({"changed_later": changing, "number": 3.0})
         changing += 1
-        return {"loss": loss, "changing": changing}
+        aside = self.aside(batch[0])  # which gets no gradient, and so no decay
+        return {"loss": loss, "changing": changing, "more": [aside, (aside - aside).sqrt()]}
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-3, eps=1e-3)
+        return torch.optim.AdamW(self.parameters(), 1e-3, eps=1e-3, weight_decay=0.1)
 
 
 class Mortal(pl.Callback):
@@ -195,6 +196,22 @@ def swallowed(read):
         return 1
 
 
+def ramped(module, hidden):
+    hidden.register_hook(lambda gradient: gradient * module.global_step)
+    return hidden
+
+
+class Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, factor):
+        ctx.factor = factor
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor(), None
+
+
 def summed(value):
     torch.distributed.all_reduce(value)
     return value
@@ -217,6 +234,9 @@ HABITS = {
     "random": lambda self, batch, batch_idx: random.random(),
     "numpy": lambda self, batch, batch_idx: np.random.rand(),
     "own generator": lambda self, batch, batch_idx: self.generator.random(),
+    "tensor's hook": lambda self, batch, batch_idx: ramped(self, self.head.bias * 1).sum(),
+    "draw in backward": lambda self, batch, batch_idx: Backward.apply(self.head.bias, np.random.rand).sum(),
+    "read in backward": lambda self, batch, batch_idx: Backward.apply(self.head.bias, lambda: self.global_step).sum(),
     "CPU generator": lambda self, batch, batch_idx: 1 + float(torch.rand(())),
     "copy from the CPU": lambda self, batch, batch_idx: torch.tensor([2.0], device=self.device)[0],
     "new generator": lambda self, batch, batch_idx: 1 + 0 * np.random.default_rng().random(),
@@ -273,6 +293,7 @@ CHANGES = {
     "hyperparameter": lambda self: self.hparams.update(width=3),
     "nested item": lambda self: self.options.weights.__setitem__(0, 4.0),
     "array": lambda self: self.array.fill(2),
+    "data set's attribute": lambda self: setattr(self.points, "size", 2),
     "global": set_global,
     "eval mode": lambda self: self.body.eval(),
     "freezing": lambda self: self.body.last.requires_grad_(False),
@@ -300,9 +321,10 @@ class Changing(Net):
         super().__init__()
         self.change, self.scale, self.options, self.array = change, 1.0, Options([1.0]), np.ones(1)
         self.register_buffer("offset", torch.ones(()))
+        self.points = toy.Points(1)
 
     def loss(self, batch, batch_idx):
-        factor = self.scale * self.options.weights[0] * self.hparams.width
+        factor = self.scale * self.options.weights[0] * self.hparams.width * self.points.size
         factor *= float(self.array[0]) if self.change == "array" else 1
         return super().loss(batch) * factor * self.offset
 
@@ -321,6 +343,29 @@ class Named(Net):
         return [*batch, f"batch {self.global_step}"]
 
 
+class Averaging(Net):
+    """The metric keeps its latest value, and with that the step's nodes of autograd."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.mean(loss)
+        self.log("mean", self.mean)
+        return loss
+
+
+class Recurrent(Net):
+    def __init__(self):
+        super().__init__()
+        self.memory = nn.LSTM(8, 8)
+
+    def forward(self, features):
+        return super().forward(self.memory(features)[0])
+
+
 class Norming(Net):
     def on_before_optimizer_step(self, optimizer):
         self.log("norm", self.head.weight.grad.norm().item() + self.global_step)
@@ -333,7 +378,9 @@ class Zeroing(Net):
 
 class Twice(pl.Callback):
     def on_before_backward(self, trainer, pl_module, loss):
-        pl_module.log("peek", torch.autograd.grad(loss, pl_module.head.bias, retain_graph=True)[0].norm())
+        if trainer.global_step % 5 == 0:
+            last = list(pl_module.parameters())[1]
+            pl_module.log("peek", torch.autograd.grad(loss, last, retain_graph=True)[0].norm())
 
 
 class Cycling(Net):

@@ -134,6 +134,12 @@ def test_of_another_step_the_children_are_compiled(shared_cli, fit, habit):
     assert_same_run(shared_cli.cwd / f"{habit}-eager", shared_cli.cwd / habit)
 
 
+def test_a_hook_may_run_a_second_backward_pass(shared_cli, fit):
+    model, trainer = {"class_path": "graphed.Flat"}, {"max_epochs": 1, "callbacks": ["graphed.Twice"]}
+    out = fit(write_config(shared_cli.cwd, "twice.yaml", model=model, trainer=trainer, speed=True), "twice").ok().out
+    assert "nothing is compiled, as training_step cannot be: Twice.on_before_backward runs inside the step" in out
+
+
 def test_a_number_that_changes_as_the_run_resumes_is_found_at_the_same_step(shared_cli, fit):
     model = {"class_path": "graphed.Changing", "init_args": {"change": "attribute"}}
     keys = {"speed": True, "checkpoint": {"every_steps": 3}}

@@ -92,13 +92,18 @@ def test_the_guard_skips_a_replayed_step_and_mends_its_statistics(trial, trainer
 
 
 UPDATES = {
-    "gradients are accumulated": {"trainer": {"accumulate_grad_batches": 3}, "data": {"size": 43}},
+    "gradients are accumulated": {
+        "model": "Recurrent",
+        "trainer": {"accumulate_grad_batches": 3},
+        "data": {"size": 43},
+    },
     "the ranks exchange gradients": {"trainer": {"devices": 2, "accumulate_grad_batches": 2}, "data": {"size": 84}},
     "AdamW8bit is not torch's fused": {"bitsandbytes": True},
     "SGD is not torch's fused": {"optimizer": {"class_path": "SGD", "init_args": {"lr": 0.1, "momentum": 0.9}}},
     "Norming.on_before_optimizer_step runs inside the step": {"model": "Norming"},
     "Zeroing.optimizer_zero_grad runs inside the step": {"model": "Zeroing"},
     "the optimizer's `betas` changes": {"model": "Cycling"},
+    "a tensor of an earlier step is kept undetached": {"model": "Averaging"},
     "the optimizer leaves out body.layers.0.weight": {"model": "Partly"},
 }
 
@@ -151,6 +156,9 @@ HABITS = {
     "random": "draws from Python's generator",
     "numpy": "draws from NumPy's generator",
     "own generator": "draws from `self.generator`",
+    "tensor's hook": "puts a hook on a tensor",
+    "draw in backward": "draws from NumPy's generator",
+    "read in backward": "reads the trainer's `global_step`",
     "CPU generator": "(draws from torch's CPU generator|waits)",  # the tape knows only one device
     "copy from the CPU": "waits for the GPU",
     "new generator": "draws from the system's generator",
@@ -186,6 +194,7 @@ CHANGES |= dict.fromkeys(["array", "global", "eval mode", "freezing", "new tenso
 CHANGES |= {
     "optimizer's state": "",
     "tensor in place": "",
+    "data set's attribute": "",
     "weight decay": PASSES + "the optimizer's `weight_decay` changes",
     "clipping": PASSES + "trainer.gradient_clip_val changes",
     "accumulation": PASSES + "trainer.accumulate_grad_batches changes",

@@ -93,7 +93,7 @@ class Graphs(Hooks):
         if sightings == 0 and len(self._sightings) < MOST_FORMS:
             self._sightings[form] = 1
         elif sightings == 1 and len(self._recordings) < MOST_GRAPHS:
-            if obstacle := obstacles.to_any_graph(self._trainer, snapshot):
+            if obstacle := obstacles.to_any_graph(self._trainer):
                 raise Unsafe(obstacle)
             self._sightings[form] = 2
             return partial(self._watch, step)
@@ -103,7 +103,7 @@ class Graphs(Hooks):
         trainer, optimizer = self._trainer, step.optimizer
         if self._snapshot is None or (path := self._snapshot.change()):
             if self._snapshot:
-                self._set_back(obstacles.to_any_graph(trainer, self._snapshot) or f"`{path}` keeps changing")
+                self._set_back(obstacles.to_any_graph(trainer) or f"`{path}` keeps changing")
             self._sightings.clear()
             roots = {"self": trainer.lightning_module, "the hooks of all modules": module_hooks()}
             roots["the compiled code"] = self._compiler.versions
@@ -127,11 +127,10 @@ class Graphs(Hooks):
         )
 
     def _watch(self, step: Step) -> dict[str, Any]:
-        module = self._trainer.lightning_module
-        watch = Watch(module, module.training_step)
+        watch = Watch(self._trainer.lightning_module)
         # Passes need no other stream: they are captured with parameters that no earlier step has touched.
         with nullcontext() if self._why_not_whole(step) else self._recorder.warming():
-            outputs = step.run_with(watch)
+            outputs = watch.run(step)
         if watch.findings:
             self._give_up(watch.findings[0])
         return outputs

@@ -31,8 +31,8 @@ LONGEST_WATCHED = 10_000  # of a longer collection only the length is watched, a
 MOST_WATCHED = 300_000
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 METRICS = (Metric, MetricCollection)
-CLOSED = (Trainer, Hooks, Logger, logging.Logger, DataLoader, Dataset, *METRICS, *GENERATORS, Iterator, np.ndarray)
-NOT_OF_A_MODULE = {*BOOKKEEPING, "training_step"}  # as an attribute, that is a stand-in of ours
+CLOSED = (Trainer, Hooks, Logger, logging.Logger, DataLoader, *METRICS, *GENERATORS, Iterator, np.ndarray)
+NOT_OF_A_MODULE = {*BOOKKEEPING, "training_step", "backward"}  # as attributes, these are stand-ins of ours
 NOT_OF_A_CLASS = {"__annotations__", "__slotnames__"}  # Python adds them when they are first asked for
 LIBRARIES = (
     *(sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()),
@@ -89,20 +89,24 @@ class Snapshot:
         self._on_host: list[Any] = []
         self._places: dict[int, Place] = {}  # of `found`, by id
         self._spaces: set[int] = set()  # of globals
-        uses: Counter[str] = Counter()
-        queue = deque(self._roots.items())
-        while queue:
-            path, value = queue.popleft()
-            place = path, uses[path]
-            uses[path] += 1
-            self._marks[place] = self._places.get(id(value)) or self._mark(value)
-            if not isinstance(value, PLAIN) and id(value) not in self._places:
-                self._places[id(value)] = place
-                self.found.append((path, value))
-                queue += self._members(path, value)
-            if len(self._marks) > MOST_WATCHED:
-                raise Unsafe(f"the module holds too many objects to watch, such as `{path}`")
+        self._uses: Counter[str] = Counter()
+        for root in self._roots.items():  # one by one, so that a parameter is named as the module's
+            queue = deque([root])
+            while queue:
+                queue += self._visit(*queue.popleft())
         self._objects, self._figures = self._glance()
+
+    def _visit(self, path: str, value: Any) -> Members:
+        if len(self._marks) == MOST_WATCHED:
+            raise Unsafe(f"the module holds too many objects to watch, such as `{path}`")
+        place = path, self._uses[path]
+        self._uses[path] += 1
+        self._marks[place] = self._places.get(id(value)) or self._mark(value)
+        if isinstance(value, PLAIN) or id(value) in self._places:
+            return []
+        self._places[id(value)] = place
+        self.found.append((path, value))
+        return self._members(path, value)
 
     def _mark(self, value: Any) -> Any:
         """What stands for `value` in a comparison, apart from its members."""
@@ -132,6 +136,8 @@ class Snapshot:
             self._parameters += [value] if isinstance(value, nn.Parameter) else []
         if isinstance(value, (Tensor, ModuleType, *CLOSED)):
             return []
+        if isinstance(value, Dataset) and type(value).__dictoffset__:  # its settings, and not its samples
+            return [each for each in self._attributes(path, vars(value)) if isinstance(each[1], (Tensor, *PLAIN))]
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, type):
