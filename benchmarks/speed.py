@@ -91,6 +91,7 @@ class Case:
 CASES = {
     "mlp": Case(mlp, (32, 32), 10, 700, clip=None),
     "gpt_1m": Case(partial(Gpt, 5, 128, 128, 65), (16, 128), 65, 6, is_text=True),
+    "gpt_8k_words": Case(partial(Gpt, 1, 64, 64, 8192), (16, 64), 8192, 15, is_text=True),
     "resnet18": Case(resnet18, (128, 3, 32, 32), 10, 300),
     "gpt_10m": Case(partial(Gpt, 6, 384, 256, 65), (64, 256), 65, 200, is_text=True),
     "gpt_124m": Case(partial(Gpt, 12, 768, 1024, 50304), (16, 1024), 50304, 50, is_text=True),

@@ -115,6 +115,16 @@ def test_a_step_that_needs_no_python_is_compiled_whole_and_resumes_exactly(share
     assert_same_run(shared_cli.cwd / "flat", shared_cli.cwd / "flat-resumed")
 
 
+def test_a_run_with_no_record_of_what_was_compiled_goes_on_with_its_children(shared_cli, fit):
+    config = write_config(shared_cli.cwd, "older.yaml", model={"class_path": "graphed.Net"}, speed=True)
+    fit(config, "older", "--trainer.max_steps=1").ok()
+    saved = checkpoint(shared_cli.cwd / "older")
+    assert saved["pl_train"].pop("compiling")[0]["scope"] == "step"
+    torch.save(saved, shared_cli.cwd / "older/checkpoints/last.ckpt")
+    fit(config, "older", "--trainer.max_steps=3", backend="eager").ok()
+    assert checkpoint(shared_cli.cwd / "older")["pl_train"]["compiling"][0]["scope"] == "children"
+
+
 NARROWED = {
     "global_step": "2 only the module's children are compiled, as training_step cannot be: the step reads the trainer's",
     "batch_idx": "3 only the module's children are compiled, as training_step cannot be: the step uses `batch_idx`",
