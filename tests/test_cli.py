@@ -7,6 +7,7 @@ import yaml
 from helpers import write_config
 
 import pl_train
+from pl_train.cli import main
 from pl_train.commands.helping import COMMANDS
 from pl_train.config import schema
 
@@ -54,6 +55,15 @@ def test_help_on_a_key(cli, arguments, words):
     write_config(cli.cwd)
     out = " ".join(cli("fit", *arguments).ok().out.split())
     assert [word for word in words if " ".join(word.split()) not in out] == []
+
+
+def test_help_on_a_bare_name_means_torchs_class_beside_a_namesake(cli):
+    def ask():
+        import bitsandbytes  # noqa: F401
+
+        return main(["fit", "--optimizer.help=SGD"])
+
+    assert "--optimizer.fused" in cli.fork(ask).wait().ok().out
 
 
 @pytest.mark.parametrize(

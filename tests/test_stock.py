@@ -24,7 +24,7 @@ CASES = {
     },
     "hand-stepped": {"model": {"class_path": "toy.ByHand"}},
     "YAML optimizer and schedule": {
-        "optimizer": {"class_path": "SGD", "init_args": {"lr": 0.1, "momentum": 0.9}},
+        "optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1, "momentum": 0.9}},
         "lr_scheduler": STEP_LR,
     },
     "streams": {"data": {"kind": "mixed"}, "trainer": {"max_steps": 23, "val_check_interval": 4}},

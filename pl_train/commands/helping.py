@@ -130,10 +130,13 @@ def for_key(name: str, class_path: str | None, values: dict[str, Any]) -> str:
 
 def _for_class(name: str, class_path: str | None) -> str:
     from pl_train.config import explain, schema
+    from pl_train.config.checked import TORCH_HOMES
     from pl_train.isolation import isolated
 
     if not class_path:
         raise ConfigError(f"--{name}.help needs a class, as in `--{name}.help module.Class`, or a --config with one.")
+    if name in TORCH_HOMES and hasattr(TORCH_HOMES[name], class_path):  # as in a config, whatever namesakes there are
+        class_path = f"{TORCH_HOMES[name].__name__}.{class_path}"
     with isolated(), redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
         if "." in class_path:
             explain.refuse_old_package(explain.import_class(class_path))

@@ -22,6 +22,8 @@ from pl_train.errors import ConfigError
 from pl_train.secrets import Secrets
 from pl_train.tracking.terminal import without_chatter
 
+TORCH_HOMES = {"optimizer": torch.optim, "lr_scheduler": torch.optim.lr_scheduler}
+
 
 class _WrongKey(Exception):
     """Carries a key and its `ConfigError`."""
@@ -81,8 +83,8 @@ class Config:
                 raise ConfigError(
                     f"{self.layers.origin((name,))}: {name} takes a mapping of keys, not {values[name]!r:.60}."
                 )
-        _qualify(values.get("optimizer"), torch.optim)
-        _qualify(values.get("lr_scheduler"), torch.optim.lr_scheduler)
+        for name, home in TORCH_HOMES.items():
+            _qualify(values.get(name), home)
         explain.check_classes(values, self.layers)
         interval, inner_schedulers = self._take_interval(values), _take_inner_schedulers(values)
         parser = schema.settings_parser()
