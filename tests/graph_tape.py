@@ -1,4 +1,4 @@
-"""A CUDA graph's ways on a CPU, so that all but the calls into CUDA are tested without a GPU.
+"""A CUDA graph's ways on a CPU, so that all but CUDA itself is tested without a GPU.
 
 As with the real thing, a capture changes no tensor, refuses to read one, and leaves rubbish in its results. A replay
 repeats the operations on the same memory, with the Python numbers of the capture, and runs none of the step's Python.
@@ -6,6 +6,7 @@ repeats the operations on the same memory, with the Python numbers of the captur
 
 import contextlib
 import functools
+import types
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,19 +40,23 @@ def waits(func, args):
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self, made):
+    def __init__(self, made, cuda):
         super().__init__()
         self.operations, self.before, self.made = [], {}, made
+        self.cuda, self.is_spoiled = cuda, False
 
     @classmethod
     def ignore_compile_internals(cls):
         return True
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func, classes, args=(), kwargs=None):
         if func.namespace == "profiler":
             return func(*args, **kwargs or {})
         if waits(func, args):
-            raise RuntimeError("called a synchronizing CUDA operation")
+            if self.cuda.sync_debug_mode == "error":
+                raise RuntimeError("called a synchronizing CUDA operation")
+            self.is_spoiled = True
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         inputs = {address(each): each.untyped_storage() for each in tensors([args, kwargs])}
         for key in inputs.keys() - self.before.keys() - self.made.keys():
             self.before[key] = inputs[key], inputs[key].clone()
@@ -73,37 +78,60 @@ class Tape(TorchDispatchMode):
                     fixed.copy_(results[at])
 
 
-class Recorder:
-    is_full = False
+class Graph:
+    def replay(self):
+        self.tape.replay()
 
-    def __init__(self, device):
-        self.made = {}
 
-    warming = contextlib.nullcontext
+class Cuda:
+    """What pl_train.speed.graphs.cuda calls of `torch.cuda`."""
 
-    def capture(self, work):
-        tape, random_state = Tape(self.made), torch.get_rng_state()
-        self.fill(0)  # the CPU's kernels check the indices that an earlier capture has left
+    CUDAGraph = Graph
+    graph_pool_handle = dict  # of the storages that its graphs have made, by address
+    sync_debug_mode = 0
+
+    def Stream(self, device):
+        return types.SimpleNamespace(wait_stream=lambda other: None)
+
+    current_stream = Stream
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def graph(self, cuda_graph, pool=None, stream=None, capture_error_mode="global"):
+        cuda_graph.tape, random_state = Tape(pool, self), torch.get_rng_state()
+        fill(pool, 0)  # the CPU's kernels check the indices that an earlier capture has left
         try:
-            with cuda.as_unsafe(), tape:
-                return tape.replay, work()
+            with cuda_graph.tape:
+                yield
         finally:
             torch.set_rng_state(random_state)
-            for storage, content in tape.before.values():
+            for storage, content in cuda_graph.tape.before.values():
                 storage.copy_(content)
-            self.fill(255)  # which is NaN
+            fill(pool, 255)  # which is NaN
+            if cuda_graph.tape.is_spoiled:
+                raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
-    def fill(self, byte):
-        for storage in self.made.values():
-            storage.fill_(byte)
+    def get_sync_debug_mode(self):
+        return self.sync_debug_mode
 
-    def is_crowded(self):
-        return self.is_full
+    def set_sync_debug_mode(self, mode):
+        self.sync_debug_mode = mode
 
-    def release(self):
-        self.made = {}
+    def memory_reserved(self, device):
+        return 1
+
+    def mem_get_info(self, device):
+        return 79, 80
+
+
+def fill(pool, byte):
+    for storage in pool.values():
+        storage.fill_(byte)
 
 
 def install():
-    cuda.Recorder, features.runs_ahead = Recorder, lambda device: True
+    cuda.torch = types.SimpleNamespace(cuda=Cuda(), OutOfMemoryError=torch.OutOfMemoryError)
+    features.runs_ahead = lambda device: True
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # a tape cannot see into Inductor's kernels

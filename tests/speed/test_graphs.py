@@ -1,5 +1,6 @@
 """`speed.cuda_graph` against the same run without it, bit for bit: on graph_tape.py's stand-in, and on a GPU if any."""
 
+import contextlib
 import re
 
 import graph_tape
@@ -224,6 +225,17 @@ def test_a_value_that_changes_before_every_step_ends_the_graphs(trial):
 
 def test_a_hook_between_the_passes_ends_the_graphs(trial):
     assert NONE + "Twice.on_before_backward runs inside the step" in trial(trainer={"callbacks": ["graphed.Twice"]})
+
+
+def test_a_capture_that_cuda_refuses_ends_the_run_with_the_way_to_go_on(trial):
+    def miss_the_wait():
+        feature.cuda._refusing_waits = contextlib.nullcontext
+
+    trial.configure(("Habit", {"habit": "item"}), checkpoint={"every_steps": 1})
+    result = trial.start("run", prepare=miss_the_wait).wait()
+    assert result.status == 1 and "CUDA could not capture" in result.out
+    flags = re.search("Go on with `(.*)`", result.out)[1].split()
+    assert "from step 3" in trial.start("run", *flags).wait().ok().out
 
 
 def test_a_crowded_gpu_lets_its_graphs_go_for_other_work(trial):

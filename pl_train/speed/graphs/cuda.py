@@ -22,7 +22,7 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
+        self.release()  # those of an earlier run in this process
 
     @contextmanager
     def warming(self) -> Iterator[None]:
@@ -39,14 +39,14 @@ class Recorder:
         # In the default mode, the loader's pinning thread would break the capture.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         try:
-            with warnings.catch_warnings(action="ignore"), capturing, _refusing_waits(), as_unsafe():
+            with warnings.catch_warnings(action="ignore"), capturing, _refusing_waits(), _as_unsafe():
                 return graph.replay, work()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # CUDA itself has refused, after which torch's generator and allocator are stuck
             raise TrainingError(
                 f"CUDA could not capture the step: {first_line(error.__context__ or error)}\n"
-                "The last checkpoint is intact. Go on with `--speed.cuda_graph false`."
+                "The last checkpoint is intact. Go on with `--speed.cuda_graph false --run.accept_changes true`."
             ) from error
 
     def is_crowded(self) -> bool:
@@ -71,7 +71,7 @@ def _refusing_waits() -> Iterator[None]:
 
 
 @contextmanager
-def as_unsafe() -> Iterator[None]:
+def _as_unsafe() -> Iterator[None]:
     """The step has run well before, so what fails now fails because it is being captured."""
     try:
         yield

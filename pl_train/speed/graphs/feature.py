@@ -24,7 +24,7 @@ from pl_train.speed.watching.watch import Watch
 
 MOST_GRAPHS = 8
 MOST_SETBACKS = 5  # times that the graphs are thrown away, without enough replays between to pay for them
-ENOUGH_REPLAYS = 5
+ENOUGH_REPLAYS = 30
 MOST_MISSES = 200  # batches in a row that find no graph
 MOST_FORMS = 2000
 
