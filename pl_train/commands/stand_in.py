@@ -14,6 +14,7 @@ from pl_train.distributed.ranks import find_layout
 from pl_train.errors import ConfigError
 
 OUTPUT_ARGUMENTS = ("dirpath", "save_dir", "log_dir", "output_dir", "out_dir", "dir")
+GPU_PARTS = ("tf32", "pin_memory", "cuda_graph")
 LOCAL_LOGGERS = ("lightning.pytorch.loggers.CSVLogger", "lightning.pytorch.loggers.TensorBoardLogger")
 
 
@@ -43,6 +44,11 @@ def write(config: Config, scratch: Path) -> StandIn:
     values["prediction"] |= {"dir": None, "shard": None, "range": None}
     values["evaluation"]["test_after_fit"] = False
     values["checkpoint"]["keep_best"] = 0
+    speed = values["speed"] or {}
+    named = [part for part in GPU_PARTS if speed.get(part)]
+    if named and trainer["accelerator"] != "cpu" and find_layout(trainer).is_cpu:
+        speed |= dict.fromkeys(named, False)
+        notes.append(f"There is no GPU here, so the rehearsal leaves out speed's {', '.join(named)}.")
     if values["ckpt_path"]:
         notes.append("The rehearsal starts from step 0, and leaves ckpt_path alone.")
     if values["seed_everything"] is False:

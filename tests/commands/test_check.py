@@ -58,6 +58,12 @@ def test_a_sound_cluster_config_passes_here(cli, check):
     assert re.search(r"memory +\d+.* [MG]B", result.out) and re.search(r"disk +up to [\d.]+ kB", result.out)
 
 
+def test_speeds_parts_for_a_gpu_are_left_out_where_there_is_none(cli, check):
+    trainer = ONLY_FIT | {"accelerator": "gpu", "max_steps": 14}
+    write_config(cli.cwd, trainer=trainer, speed={"compile": False, "cuda_graph": True, "tf32": True})
+    assert "leaves out speed's tf32, cuda_graph" in check(CUDA_VISIBLE_DEVICES="").ok().out
+
+
 def test_a_flag_rehearses_on_two_ranks(cli, check):
     write_config(cli.cwd, model={"class_path": "toy.ByHand"}, trainer=ONLY_FIT | {"max_steps": 14})
     found = findings(check("--trainer.devices=2").ok(), "ok")
