@@ -40,7 +40,7 @@ class Resume(Hooks):
         self._made: dict[bool, State] = {}
         self._epoch_start: State = {}
         self._gradient_order: list[str] = []
-        self._first_attributes: dict[str, Any] = {}
+        self._first_scalars: dict[str, str] = {}
         self._given: set[str] = set()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -140,7 +140,7 @@ class Resume(Hooks):
             "gradient_order": self._gradient_order,
             "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
             "evaluating": [name for name, child in module.named_modules() if not child.training],
-            "attributes": {name: text for name, text in scalars.items() if text != self._first_attributes.get(name)},
+            "attributes": {name: text for name, text in scalars.items() if text != self._first_scalars.get(name)},
             # A module that steps by hand may be gathering gradients over several batches.
             "gradients": {
                 name: parameter.grad

@@ -117,3 +117,13 @@ class Net(toy.Net):
     assert "from step 5" in cli(*fit, "killed").ok().out
     assert summary(cli.cwd / "killed")["best"] == summary(cli.cwd / "whole")["best"]
     assert f"{summary(cli.cwd / 'whole')['best']['value']:.6g}" in cli("validate", "--config", "whole").ok().out
+
+
+def test_a_number_that_the_module_never_changes_is_not_reported_as_lost(cli):
+    (cli.cwd / "stamped.py").write_text(
+        "import os, toy\nclass Net(toy.Net):\n  def __init__(self):\n    super().__init__()\n    self.pid = os.getpid()"
+    )
+    config = write_config(cli.cwd, model={"class_path": "stamped.Net"}, checkpoint={"every_steps": 1})
+    assert cli("fit", "--config", config, "--run.dir", "run", env={"KILL": "step:4"}).status == -9
+    out = cli("fit", "--config", config, "--run.dir", "run").ok().out
+    assert "from step 3" in out and "bit-exact" not in out
