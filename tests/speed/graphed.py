@@ -5,6 +5,7 @@ import itertools
 import logging
 import random
 import time
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -252,6 +253,7 @@ HABITS = {
     "metric's total": lambda self, batch, batch_idx: (self.mean.update(batch[0]) and 1) or 1 + self.mean.compute(),
     "gradient": lambda self, batch, batch_idx: 1 if self.head.bias.grad is None else 1 + self.head.bias.grad[0],
     "clock": lambda self, batch, batch_idx: 1 + 0 * time.time(),
+    "file": lambda self, batch, batch_idx: Path("notes").write_text("a"),
     "print": lambda self, batch, batch_idx: print(end="") or 1,
     "logging": lambda self, batch, batch_idx: logging.getLogger("user").warning("") or 1,
     "recomputing": lambda self, batch, batch_idx: checkpoint(self, batch[0], use_reentrant=False).square().mean(),
@@ -364,6 +366,25 @@ class Recurrent(Net):
 
     def forward(self, features):
         return super().forward(self.memory(features)[0])
+
+
+class Backing(Net):
+    def backward(self, loss):
+        (loss * self.global_step).backward()
+
+
+@dataclasses.dataclass
+class Example:
+    features: torch.Tensor
+    more: dict
+
+
+class Structured(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return Example(batch[0], {"labels": batch[1], "again": batch[0]}) if self.training else batch
+
+    def loss(self, batch, batch_idx):
+        return super().loss([batch.features + batch.more["again"], batch.more["labels"]])
 
 
 class Norming(Net):

@@ -175,6 +175,7 @@ HABITS = {
     "metric's total": "uses a metric's",
     "gradient": "reads a gradient of the step before",
     "clock": "reads the clock",
+    "file": "uses a file",
     "print": "prints",
     "logging": "writes a log message",
     "recomputing": "saves or sets torch's random state",
@@ -225,6 +226,25 @@ def test_a_value_that_changes_before_every_step_ends_the_graphs(trial):
 
 def test_a_hook_between_the_passes_ends_the_graphs(trial):
     assert NONE + "Twice.on_before_backward runs inside the step" in trial(trainer={"callbacks": ["graphed.Twice"]})
+
+
+def test_the_modules_own_backward_ends_the_graphs(trial):
+    assert NONE + "Backing.backward runs inside the step" in trial("Backing")
+
+
+def test_recomputing_activations_ends_the_graphs(trial):
+    assert NONE + "the step saves or sets torch's random state" in trial(activation_checkpointing=["Body"])
+
+
+def test_a_batch_may_be_a_dataclass_with_a_dict_and_one_tensor_twice(trial):
+    assert replayed(trial("Structured")) == 17
+
+
+def test_a_shape_beyond_the_limit_trains_as_usual(trial):
+    def limit():
+        feature.MOST_GRAPHS = 1
+
+    assert replayed(trial(trainer={"max_epochs": 4}, data={"size": 43}, prepare=limit)) == 37
 
 
 def test_a_capture_that_cuda_refuses_ends_the_run_with_the_way_to_go_on(trial):

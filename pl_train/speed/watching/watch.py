@@ -26,7 +26,7 @@ from pl_train.speed.watching.snapshot import Snapshot, is_library
 # What the trainer answers alike in every training step.
 CONSTANT = {"world_size", "global_rank", "local_rank", "node_rank", "num_nodes", "num_devices", "is_global_zero"}
 CONSTANT |= {"training", "validating", "testing", "predicting", "evaluating", "sanity_checking", "precision"}
-# Built-in functions, as the profiler names them.
+# Functions as the profiler names them. Libraries read the clock and their own files for reasons of their own.
 WHOEVER_CALLS = {
     r"\.urandom>": "draws from the system's generator",
     r"(_state|seed)' of 'torch\._C\.Generator": "saves or sets torch's random state, as recomputing activations does",
@@ -37,7 +37,7 @@ WHOEVER_CALLS = {
 IF_THE_USER_CALLS = {
     r"method (time\.|now>|utcnow>)": "reads the clock",
     r"builtins\.print>": "prints",
-    r"io\.open>|'write' of": "uses a file",
+    r"io\.open>|'write' of|Path\w*\.(open|read_|write_)": "uses a file",
 }
 FUNCTIONS = {
     torch.autograd.backward.__code__: "calls `backward` itself",
@@ -163,7 +163,7 @@ class Watch:
             elif entry.code in FUNCTIONS:
                 found.append(FUNCTIONS[entry.code])
             elif not is_library(entry.code.co_filename):
-                called = "\n".join(each.code for each in entry.calls or () if isinstance(each.code, str))
+                called = "\n".join(str(getattr(each.code, "co_qualname", each.code)) for each in entry.calls or ())
                 found += [what for name, what in by_user.items() if re.search(name, called)]
         return found
 
