@@ -2,11 +2,10 @@
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from pl_train.checkpoint import storage
 from pl_train.distributed.team import Team
-from pl_train.internals.hooks import Hooks, users_callbacks
+from pl_train.internals.hooks import Hooks, users_hook
 from pl_train.rundir import RunDir
 
 
@@ -22,8 +21,7 @@ class FinalWeights(Hooks):
             storage.remove(self.run_dir.final)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        callbacks = users_callbacks(trainer)
-        if any(is_overridden("on_train_end", owner) for owner in (pl_module, *callbacks)):
+        if users_hook(trainer, "on_train_end"):
             self._before = _norms(pl_module)
 
     def on_training_ended(self, trainer: Trainer) -> None:

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 
 from pl_train.checkpoint import storage
@@ -18,7 +17,7 @@ from pl_train.checkpoint.resume import Resume
 from pl_train.checkpoint.signals import StopRequest
 from pl_train.distributed.team import Team
 from pl_train.errors import ConfigError, Stopped, TrainingError, suggest
-from pl_train.internals.hooks import Hooks, Position, Rest, users_callbacks
+from pl_train.internals.hooks import Hooks, Position, Rest, users_hook
 from pl_train.internals.results import logs_training_epochs
 from pl_train.rundir import RunDir
 
@@ -178,10 +177,8 @@ class Keeper(Hooks, Checkpoint):
         if self.settings.monitor is None or self.team.largest(self.monitor in trainer.callback_metrics)[0]:
             return False
         if not rest.ends_epoch:
-            hook = "on_train_epoch_end"
-            others = users_callbacks(trainer)
-            may_come = logs_training_epochs(trainer) or is_overridden(hook, trainer.lightning_module)
-            return self._has_validated and not (may_come or any(is_overridden(hook, each, Callback) for each in others))
+            may_come = logs_training_epochs(trainer) or users_hook(trainer, "on_train_epoch_end")
+            return self._has_validated and not may_come
         return self._has_validated or not trainer.enable_validation
 
     def _judge(self, trainer: Trainer, rest: Rest) -> bool:

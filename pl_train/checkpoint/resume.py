@@ -9,7 +9,6 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -21,7 +20,7 @@ from pl_train.checkpoint.streamed import Streamed
 from pl_train.checkpoint.streams import State, Streams, device_state, set_device_state
 from pl_train.distributed.team import Team
 from pl_train.internals import reentry, results
-from pl_train.internals.hooks import Hooks, Position, users_callbacks
+from pl_train.internals.hooks import Hooks, Position, users_hook
 from pl_train.rundir import FORMAT
 
 SECONDS_BETWEEN_REPORTS = 5.0
@@ -200,8 +199,7 @@ class Resume(Hooks):
             reentry.set_sampler_epochs(trainer)
             self._set_random_state(trainer, self._rank["epoch_start"])
             reentry.repeat_epoch_start(trainer)
-        owners = [trainer.lightning_module, *users_callbacks(trainer)]
-        if any(is_overridden(name, owner) for name in names for owner in owners):
+        if users_hook(trainer, *names):
             reentry.load_checkpoint_again(trainer)
 
     def _restore_module(self, module: LightningModule) -> None:

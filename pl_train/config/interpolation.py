@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pl_train.config.files import MAX_BYTES, Key
 from pl_train.config.layers import Layers
-from pl_train.errors import ConfigError, suggest
+from pl_train.errors import ConfigError, first_line, suggest
 from pl_train.secrets import Secrets, looks_secret
 
 REFERENCE = re.compile(r"(?<!\\)\$\{\s*([\w.\[\]-]+)\s*\}")
@@ -39,7 +39,7 @@ def resolve(layers: Layers) -> tuple[dict[str, Any], Secrets]:
         values = OmegaConf.to_container(OmegaConf.create(layers.values), resolve=True)
     except OmegaConfBaseException as error:
         key = _split(str(error.full_key))
-        problem = str(error).splitlines()[0].rpartition("resolving interpolation: ")[2].strip('"')
+        problem = first_line(error).rpartition("resolving interpolation: ")[2].strip('"')
         missing = re.search(r"Interpolation key '(.*)' not found", problem)
         hint = suggest(missing[1], map(".".join, layers.origins)) if missing else ""
         raise ConfigError(f"{layers.origin(key)}: {'.'.join(key)}: {problem}.{hint}") from None

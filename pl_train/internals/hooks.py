@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 # What a run does next: fetch a batch, validate, or begin an epoch.
 Position = Literal["batch", "validation", "epoch"]
+Feature = TypeVar("Feature", bound="Hooks")
 
 PER_STEP_HOOKS = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
@@ -107,6 +108,10 @@ def hooks(trainer: Trainer, name: str) -> list[Any]:
     default = getattr(Hooks, name)
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     return [getattr(each, name) for each in callbacks if getattr(type(each), name, default) is not default]
+
+
+def feature(trainer: Trainer, kind: type[Feature]) -> Feature:
+    return next(each for each in trainer.callbacks if isinstance(each, kind))  # type: ignore[attr-defined]
 
 
 def users_callbacks(trainer: Trainer) -> list[Callback]:

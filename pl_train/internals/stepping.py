@@ -72,13 +72,9 @@ def around_each_step(trainer: Trainer, take: Callable[[Step], dict[str, Any]]) -
 
 @contextmanager
 def as_in_training_step(module: LightningModule, with_precision: bool) -> Iterator[None]:
-    attributes = vars(module)
-    outer, attributes[HOOK] = attributes[HOOK], "training_step"
-    try:
-        with module.trainer.precision_plugin.train_step_context() if with_precision else nullcontext():
-            yield
-    finally:
-        attributes[HOOK] = outer
+    precision = module.trainer.precision_plugin.train_step_context() if with_precision else nullcontext()
+    with replaced(module, HOOK, "training_step"), precision:
+        yield
 
 
 def hooked_part(module: nn.Module) -> str | None:

@@ -62,14 +62,11 @@ class Ema(Hooks):
             return
         self._step = trainer.global_step
         current = _changing(pl_module)
-        averages = {name: self._averages[name] for name in current if name in self._averages}
+        known = [(each, self._averages[name]) for name, each in current.items() if name in self._averages]
         # A skipped step's statistics are put right only after this. The device chooses, so the host need not wait.
-        latest = [
-            each if (each := current[name]).requires_grad else torch.where(each.isfinite().all(), each, average)
-            for name, average in averages.items()
-        ]
-        if averages:
-            get_ema_multi_avg_fn(self.decay)([*averages.values()], latest, None)
+        latest = [each if each.requires_grad else each.where(each.isfinite().all(), average) for each, average in known]
+        if known:
+            get_ema_multi_avg_fn(self.decay)([average for _, average in known], latest, None)
         self._averages |= {name: each.detach().clone() for name, each in current.items() if name not in self._averages}
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -12,7 +12,7 @@ from pl_train.distributed.ranks import DistributedSettings
 from pl_train.distributed.team import Team
 from pl_train.errors import ConfigError
 from pl_train.internals.fast import CheapSteps
-from pl_train.internals.hooks import Hooks
+from pl_train.internals.hooks import Hooks, feature
 from pl_train.internals.reentry import changed_loader
 from pl_train.optim.guard import Guard
 from pl_train.speed.compiling import Compiler, compile_obstacle
@@ -130,7 +130,7 @@ class Speed(Hooks):
         if trainer.strategy.root_device.type == "cuda":
             self.facts["untried"] = f"{', '.join(self._on)}: {UNTRIED}"
         if {"fused", "cuda_graph"} & {*self._on} and runs_ahead(trainer.strategy.root_device):
-            next(each for each in trainer.callbacks if isinstance(each, Guard)).may_defer = True  # type: ignore[attr-defined]
+            feature(trainer, Guard).may_defer = True
 
     def _report(self) -> None:
         lines = [f"no {', '.join(dict.fromkeys(parts))}: {reason}" for reason, parts in self._off.items()]

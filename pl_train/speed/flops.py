@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from pl_train.checkpoint.storage import KEY
 from pl_train.internals.fast import FlopCount
-from pl_train.internals.hooks import Hooks
+from pl_train.internals.hooks import Hooks, feature
 from pl_train.speed.throughput import Throughput
 
 # NVIDIA's 16-bit tensor-core figures without sparsity, which are half of those with it. The first match counts.
@@ -46,7 +46,7 @@ class Utilisation(Hooks):
         self._counting = ExitStack()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._throughput = next(each for each in trainer.callbacks if isinstance(each, Throughput))  # type: ignore[attr-defined]
+        self._throughput = feature(trainer, Throughput)
         name = device_name(trainer.strategy.root_device)
         if "16" in trainer.precision:
             self._peak = peak_of(name) or 0.0

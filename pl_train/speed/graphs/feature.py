@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pl_train.internals.hooks import Hooks
+from pl_train.internals.hooks import Hooks, feature
 from pl_train.internals.stepping import Step, around_each_step, module_hooks, optimizer_hooks
 from pl_train.optim.guard import Guard
 from pl_train.speed.compiling import Compiler
@@ -52,7 +52,7 @@ class Graphs(Hooks):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.is_on:
             self._trainer, self._recorder = trainer, cuda.Recorder(pl_module.device)
-            self._guard = next(each for each in trainer.callbacks if isinstance(each, Guard))  # type: ignore[attr-defined]
+            self._guard = feature(trainer, Guard)
             around_each_step(trainer, self._take)
 
     def _take(self, step: Step) -> dict[str, Any]:
