@@ -1,0 +1,26 @@
+"""Every released command, flag, key, default and exported name is still there. Additions are allowed."""
+
+import json
+from pathlib import Path
+
+import pytest
+from formats.surface import read_surface
+
+RELEASED = {
+    f"{path.parent.name}-{part}": (part, entries)
+    for path in sorted(Path(__file__).with_name("formats").glob("*/surface.json"))
+    for part, entries in json.loads(path.read_text()).items()
+}
+assert RELEASED
+
+
+@pytest.fixture(scope="module")
+def surface(shared_cli):
+    return read_surface(shared_cli)
+
+
+@pytest.mark.parametrize(("part", "released"), RELEASED.values(), ids=RELEASED)
+def test_what_was_released_is_unchanged(surface, part, released):
+    # Compared as JSON text, since Python takes 0 and False to be equal.
+    current = {name: json.dumps(value, sort_keys=True) for name, value in surface[part].items() if name in released}
+    assert current == {name: json.dumps(value, sort_keys=True) for name, value in released.items()}
