@@ -14,6 +14,8 @@ CASES = sorted(path.parent.relative_to(FORMATS).as_posix() for path in FORMATS.g
 assert CASES
 # Rounding differs between CPUs by about 1e-7. Where it moves an 8-bit moment to the next code, that one weight moves
 # by about 5e-5. A wrong RNG state or loader position moves weights by 5e-3 or more.
+# To try another ATEN_CPU_CAPABILITY, also set an empty TORCHINDUCTOR_CACHE_DIR: kernels cached under one instruction
+# set give wrong results under another.
 TOLERANCE, EIGHT_BIT_WEIGHT_TOLERANCE = 1e-5, 5e-4
 
 
