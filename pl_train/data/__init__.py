@@ -1,4 +1,4 @@
-"""Mixing data sets, interleaving loaders, and batching by a size budget, on any number of ranks."""
+"""Mixing datasets, interleaving loaders, and batching by a size budget, on any number of ranks."""
 
 from pl_train.data.budget import budget_loader
 from pl_train.data.interleave import interleaved_loader

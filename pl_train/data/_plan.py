@@ -1,4 +1,4 @@
-"""What the helpers share: a sampler of whole batches that depends on nothing but the seed and the epoch."""
+"""Shared by the data helpers: a batch sampler whose order depends only on the seed and the epoch."""
 
 import itertools
 import math
@@ -12,27 +12,25 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from pl_train.errors import ConfigError, suggest
 
-Collate = Callable[[list[Any]], Any]
-
 
 def ranks() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
+    """Return this process's rank and the world size."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
 
 
-class Plan(DistributedSampler[Any]):
-    """Every rank works out the same epoch and takes its own share, so they agree without talking.
+class ShardedSampler(DistributedSampler[Any]):
+    """Base class of the batch samplers. Every rank computes the same epoch and takes its shard, without communicating.
 
-    It is a `DistributedSampler` so that Lightning sets its epoch and does not shard it again.
+    It subclasses `DistributedSampler` so that Lightning sets its epoch and does not shard it again.
     """
 
     def __init__(self) -> None:
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         self.epoch = 0
 
-    # Looked up on each use, because a loader may be made before the process group is.
+    # Looked up on each use, because a loader may be built before the process group exists.
     @property
     def rank(self) -> int:  # type: ignore[override]
         return ranks()[0]
@@ -45,46 +43,46 @@ class Plan(DistributedSampler[Any]):
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
 
-def endless(one_pass: Callable[[int], Any], length: int, start: int) -> Iterator[Any]:
-    """Pass after pass over a source, from position `start`: nothing comes again before everything has come."""
-    first, skipped = divmod(start, length)
-    yield from one_pass(first)[skipped:]
+def repeat_passes(one_pass: Callable[[int], Any], length: int, start: int) -> Iterator[Any]:
+    """Chain passes over a source, from position `start`. No item repeats until the source is exhausted."""
+    first, offset = divmod(start, length)
+    yield from one_pass(first)[offset:]
     for number in itertools.count(first + 1):
         yield from one_pass(number)
 
 
 def check_ratios(ratios: Mapping[str, float] | None, names: Sequence[str], steps: int | None) -> None:
     if not names:
-        raise ConfigError("There are no sources of data to combine.")
+        raise ConfigError("There are no data sources to combine.")
     if steps is not None and steps < 1:
-        raise ConfigError(f"steps_per_epoch must be at least 1, and is {steps}.")
+        raise ConfigError(f"steps_per_epoch must be at least 1, got {steps}.")
     if ratios is None:
         return
     for name, ratio in ratios.items():
         if name not in names:
             raise ConfigError(f"ratios names '{name}', which is not one of {list(names)}.{suggest(name, names)}")
         if not 0 <= ratio < math.inf:
-            raise ConfigError(f"The ratio of '{name}' must be 0 or more, and is {ratio}.")
+            raise ConfigError(f"The ratio of '{name}' must be 0 or more, got {ratio}.")
     if missing := [name for name in names if name not in ratios]:
-        raise ConfigError(f"ratios leaves out {missing}. Give each source a ratio; 0 switches one off.")
+        raise ConfigError(f"ratios leaves out {missing}. Give each source a ratio; 0 disables it.")
     if not any(ratios.values()):
         raise ConfigError("Every ratio is 0, which leaves nothing to train on.")
 
 
 def apportion(total: int, ratios: Mapping[str, float], names: Sequence[str]) -> list[int]:
-    """Whole shares of `total`, each within 1 of its exact share."""
+    """Split `total` by `ratios` into integer counts, each within 1 of its exact value."""
     exact = np.array([ratios[name] for name in names]) * total / sum(ratios.values())
-    shares = np.floor(exact).astype(int)
-    shares[np.argsort(shares - exact, kind="stable")[: total - shares.sum()]] += 1
-    for name, share in zip(names, shares, strict=True):
-        if ratios[name] and not share:
+    counts = np.floor(exact).astype(int)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    for name, count in zip(names, counts, strict=True):
+        if ratios[name] and not count:
             raise ConfigError(f"'{name}' would never be drawn in an epoch of {total}. Raise steps_per_epoch.")
-    return shares.tolist()
+    return counts.tolist()
 
 
 def indexed_length(dataset: Any, name: str) -> int:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        raise ConfigError(f"{name} is a {type(dataset).__name__}, but must have a length and be read by index.")
+        raise ConfigError(f"{name} is a {type(dataset).__name__}, but must be map-style: sized and read by index.")
     if not len(dataset):
         raise ConfigError(f"{name} is empty.")
     return len(dataset)
@@ -96,7 +94,9 @@ def fetch(dataset: Any, indices: list[int]) -> list[Any]:
     return [dataset[index] for index in indices]
 
 
-class _ByBatch(Dataset[list[Any]]):
+class _BatchedDataset(Dataset[list[Any]]):
+    """Wraps a dataset so that a list of indices fetches a list of samples."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
@@ -107,7 +107,9 @@ class _ByBatch(Dataset[list[Any]]):
         return fetch(self.dataset, indices)
 
 
-def planned_loader(dataset: Dataset, plan: Plan, collate_fn: Collate | None = None, **options: Any) -> DataLoader:
-    # The plan stands as `sampler`, not as `batch_sampler`, which Lightning would try to rebuild around its own.
+def batch_loader(
+    dataset: Dataset, sampler: ShardedSampler, collate_fn: Callable | None = None, **options: Any
+) -> DataLoader:
+    # Passed as `sampler`, because Lightning would try to rebuild a `batch_sampler` around its own sampler.
     collate_fn = collate_fn or default_collate
-    return DataLoader(_ByBatch(dataset), batch_size=None, sampler=plan, collate_fn=collate_fn, **options)
+    return DataLoader(_BatchedDataset(dataset), batch_size=None, sampler=sampler, collate_fn=collate_fn, **options)

@@ -1,4 +1,4 @@
-"""Steps that take whole batches from one loader or another, the same one on every rank."""
+"""Interleave batches from several loaders. At each step, all ranks use the same loader."""
 
 import math
 import random
@@ -12,12 +12,12 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from pl_train.data._plan import Plan, apportion, check_ratios, endless, fetch, indexed_length
+from pl_train.data._plan import ShardedSampler, apportion, check_ratios, fetch, indexed_length, repeat_passes
 from pl_train.errors import ConfigError
 
 
 class _Source:
-    """A loader's batches, as indices. The loader itself is never started, so skipping a batch costs nothing."""
+    """Lists a loader's batches as indices. The loader is never iterated, so skipping a batch costs nothing."""
 
     def __init__(self, name: str, loader: DataLoader) -> None:
         self.name = name
@@ -27,14 +27,14 @@ class _Source:
         if not self.length:
             raise ConfigError(f"The loader '{name}' has no batches.")
 
-    def share(self, plan: Plan) -> tuple[int, int]:
-        """Which batch in how many is this rank's."""
-        return (0, 1) if isinstance(self.sampler, DistributedSampler) else (plan.rank, plan.num_replicas)
+    def shard(self, owner: ShardedSampler) -> tuple[int, int]:
+        """Return the offset and stride of this rank's batches. A `DistributedSampler` has sharded them already."""
+        return (0, 1) if isinstance(self.sampler, DistributedSampler) else (owner.rank, owner.num_replicas)
 
     def one_pass(self, number: int, seed: int) -> list[Any]:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(number)
-        # Whichever generator the sampler draws from, all ranks get one order, and training's stream is left alone.
+        # Seed every RNG that the sampler might use, so all ranks get the same order. Training's RNG state is restored.
         with isolate_rng(include_cuda=False):
             random.seed(seed)
             np.random.seed(seed)
@@ -43,41 +43,42 @@ class _Source:
                 generator.manual_seed(seed)
             batches = list(self.batches)
         if len(batches) != self.length:
-            raise ConfigError(f"The loader '{self.name}' has a length of {self.length}, and {len(batches)} batches.")
+            raise ConfigError(f"The loader '{self.name}' has length {self.length}, but yielded {len(batches)} batches.")
         return batches
 
 
-class _Interleave(Plan):
+class _Interleave(ShardedSampler):
+    """Samples `(source name, batch indices)` pairs, choosing sources by ratio in a shuffled order."""
+
     def __init__(self, sources: list[_Source], ratios: Mapping[str, float] | None, steps: int | None) -> None:
         super().__init__()
         self.sources, self.ratios, self.steps = sources, ratios, steps
 
     def _lengths(self) -> dict[str, int]:
-        return {source.name: math.ceil(source.length / source.share(self)[1]) for source in self.sources}
+        return {source.name: math.ceil(source.length / source.shard(self)[1]) for source in self.sources}
 
     def __len__(self) -> int:
         return self.steps or sum(n for name, n in self._lengths().items() if not self.ratios or self.ratios[name])
 
-    def _one_pass(self, at: int, number: int) -> list[Any]:
-        return self.sources[at].one_pass(number, seed=int(self.generator(at, number).integers(2**32)))
+    def _one_pass(self, index: int, number: int) -> list[Any]:
+        return self.sources[index].one_pass(number, seed=int(self.generator(index, number).integers(2**32)))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        shares = apportion(len(self), self.ratios or self._lengths(), [source.name for source in self.sources])
+        counts = apportion(len(self), self.ratios or self._lengths(), [source.name for source in self.sources])
         streams = []
-        for at, (source, share) in enumerate(zip(self.sources, shares, strict=True)):
-            rank, ranks = source.share(self)
-            stream = endless(partial(self._one_pass, at), source.length, start=self.epoch * share * ranks)
-            streams.append(islice(stream, rank, None, ranks))
-        for at in self.generator(self.epoch).permutation(np.repeat(np.arange(len(shares)), shares)):
-            yield self.sources[at].name, next(streams[at])
+        for index, (source, count) in enumerate(zip(self.sources, counts, strict=True)):
+            offset, stride = source.shard(self)
+            stream = repeat_passes(partial(self._one_pass, index), source.length, start=self.epoch * count * stride)
+            streams.append(islice(stream, offset, None, stride))
+        for index in self.generator(self.epoch).permutation(np.repeat(np.arange(len(counts)), counts)):
+            yield self.sources[index].name, next(streams[index])
 
 
 class _Batches(Dataset[tuple[str, Any]]):
-    def __init__(self, loaders: Mapping[str, DataLoader]) -> None:
-        self.readers: dict[str, tuple[Any, Callable[[Any], Any], bool]] = {
-            name: (loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
-            for name, loader in loaders.items()
-        }
+    """Fetches and collates one batch from the named loader's dataset."""
+
+    def __init__(self, loaders: Mapping[str, Any]) -> None:
+        self.readers = {key: (dl.dataset, dl.collate_fn, dl.batch_sampler is not None) for key, dl in loaders.items()}
 
     def __len__(self) -> int:
         return sum(len(dataset) for dataset, _, _ in self.readers.values())
@@ -88,11 +89,11 @@ class _Batches(Dataset[tuple[str, Any]]):
         return name, collate(fetch(dataset, index) if batched else dataset[index])
 
 
-def _unchanged(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(initializers: list[Callable[[int], None]], worker: int) -> None:
+def _init_worker(initializers: list[Callable[[int], None]], worker: int) -> None:
     for initializer in initializers:
         initializer(worker)
 
@@ -100,30 +101,30 @@ def _start_worker(initializers: list[Callable[[int], None]], worker: int) -> Non
 def interleaved_loader(
     loaders: Mapping[str, DataLoader], ratios: Mapping[str, float] | None = None, steps_per_epoch: int | None = None
 ) -> DataLoader:
-    """A training loader of `(name, batch)` pairs. At each step all ranks take a batch of the same name.
+    """Build a training loader of `(name, batch)` pairs. At each step, all ranks get the same name.
 
-    Each loader keeps its batch size, sampler and collate function. They share one pool of all their workers.
+    Each loader keeps its batch size, sampler and collate function. Their workers are merged into one pool.
 
     Args:
-        loaders: Loaders of map-style data sets, by name.
-        ratios: Each loader's part of the steps, by name. By default, its length.
-        steps_per_epoch: By default, enough for as many batches as the loaders hold.
+        loaders: Loaders of map-style datasets, by name.
+        ratios: Each loader's relative number of steps, by name. Defaults to its length.
+        steps_per_epoch: Defaults to the loaders' total number of batches.
     """
     check_ratios(ratios, list(loaders), steps_per_epoch)
     for name, loader in loaders.items():
         if getattr(type(loader), "__iter__", None) is not DataLoader.__iter__:
             raise ConfigError(f"The loader '{name}' is a {type(loader).__name__}, but must be a plain DataLoader.")
-        indexed_length(loader.dataset, f"The data set of '{name}'")
-    every = loaders.values()
-    initializers = [loader.worker_init_fn for loader in every if loader.worker_init_fn]
+        indexed_length(loader.dataset, f"The dataset of '{name}'")
+    sources = loaders.values()
+    initializers = [loader.worker_init_fn for loader in sources if loader.worker_init_fn]
     return DataLoader(
         _Batches(loaders),
         batch_size=None,
         sampler=_Interleave([_Source(name, loader) for name, loader in loaders.items()], ratios, steps_per_epoch),
-        collate_fn=_unchanged,
-        num_workers=sum(loader.num_workers for loader in every),
-        pin_memory=any(loader.pin_memory for loader in every),
-        persistent_workers=any(loader.persistent_workers for loader in every),
-        prefetch_factor=max((loader.prefetch_factor for loader in every if loader.prefetch_factor), default=None),
-        worker_init_fn=partial(_start_worker, initializers) if initializers else None,
+        collate_fn=_identity,
+        num_workers=sum(loader.num_workers for loader in sources),
+        pin_memory=any(loader.pin_memory for loader in sources),
+        persistent_workers=any(loader.persistent_workers for loader in sources),
+        prefetch_factor=max((loader.prefetch_factor for loader in sources if loader.prefetch_factor), default=None),
+        worker_init_fn=partial(_init_worker, initializers) if initializers else None,
     )

@@ -1,4 +1,4 @@
-"""Batches that draw their samples from several data sets, by ratio."""
+"""Batches that draw their samples from several datasets, by ratio."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
-from pl_train.data._plan import Plan, apportion, check_ratios, endless, indexed_length, planned_loader
+from pl_train.data._plan import ShardedSampler, apportion, batch_loader, check_ratios, indexed_length, repeat_passes
 from pl_train.errors import ConfigError
 
 
-class _Mix(Plan):
+class _Mix(ShardedSampler):
+    """Samples batches of indices into the concatenated datasets, drawing from each dataset by ratio."""
+
     def __init__(
         self, lengths: dict[str, int], ratios: Mapping[str, float], batch_size: int, steps: int | None
     ) -> None:
@@ -28,12 +30,12 @@ class _Mix(Plan):
         return sum(self.lengths[:source]) + self.generator(source, number).permutation(self.lengths[source])
 
     def __iter__(self) -> Iterator[list[int]]:
-        shares = apportion(len(self) * self.num_replicas * self.batch_size, self.ratios, self.names)
-        order = self.generator(self.epoch).permutation(np.repeat(np.arange(len(shares)), shares))
+        counts = apportion(len(self) * self.num_replicas * self.batch_size, self.ratios, self.names)
+        order = self.generator(self.epoch).permutation(np.repeat(np.arange(len(counts)), counts))
         indices = np.empty_like(order)
-        for source, share in enumerate(shares):
-            stream = endless(partial(self._one_pass, source), self.lengths[source], start=self.epoch * share)
-            indices[order == source] = np.fromiter(stream, dtype=indices.dtype, count=share)
+        for source, count in enumerate(counts):
+            stream = repeat_passes(partial(self._one_pass, source), self.lengths[source], start=self.epoch * count)
+            indices[order == source] = np.fromiter(stream, dtype=indices.dtype, count=count)
         for batch in indices.reshape(-1, self.batch_size)[self.rank :: self.num_replicas]:
             yield batch.tolist()
 
@@ -45,18 +47,18 @@ def mixed_loader(
     steps_per_epoch: int | None = None,
     **options: Any,
 ) -> DataLoader:
-    """A training loader whose batches mix `datasets`. Each is used up, across epochs, before any of it comes again.
+    """Build a training loader that mixes `datasets`. No sample repeats, across epochs, until its dataset is used up.
 
     Args:
-        datasets: Map-style data sets, by name, whose samples can share a batch.
-        batch_size: Samples in a batch, on each rank.
-        ratios: Each data set's part of the samples, by name. By default, its length.
-        steps_per_epoch: By default, enough for as many samples as the data sets hold.
-        options: For the `DataLoader`: `collate_fn`, `num_workers` and so on.
+        datasets: Map-style datasets, by name, whose samples can share a batch.
+        batch_size: Samples per batch, per rank.
+        ratios: Each dataset's relative number of samples, by name. Defaults to its length.
+        steps_per_epoch: Defaults to enough steps for the datasets' total number of samples.
+        options: Passed to the `DataLoader`: `collate_fn`, `num_workers` and so on.
     """
     check_ratios(ratios, list(datasets), steps_per_epoch)
     if batch_size < 1:
-        raise ConfigError(f"batch_size must be at least 1, and is {batch_size}.")
-    lengths = {name: indexed_length(dataset, f"The data set '{name}'") for name, dataset in datasets.items()}
-    plan = _Mix(lengths, ratios or lengths, batch_size, steps_per_epoch)
-    return planned_loader(ConcatDataset(datasets.values()), plan, **options)
+        raise ConfigError(f"batch_size must be at least 1, got {batch_size}.")
+    lengths = {name: indexed_length(dataset, f"The dataset '{name}'") for name, dataset in datasets.items()}
+    sampler = _Mix(lengths, ratios or lengths, batch_size, steps_per_epoch)
+    return batch_loader(ConcatDataset(datasets.values()), sampler, **options)

@@ -1,4 +1,4 @@
-"""The helpers as data modules, so that a YAML file can name them."""
+"""Data modules that wrap the loaders, for use in a YAML config."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,23 +21,23 @@ def _check_data_parallel(data: LightningDataModule) -> None:
 
 
 class Datasets(LightningDataModule):
-    """Your own map-style data sets, in batches of a fixed size or within a size budget.
+    """Loads map-style datasets in batches of a fixed size or within a size budget.
 
     Args:
-        train: The training data; or several data sets, by name, whose samples are mixed in each batch.
+        train: The training data; or several datasets, by name, whose samples are mixed in each batch.
         val: The validation data.
         test: The test data.
         predict: The data to predict on.
-        batch_size: Items in a batch, on each device. Give this or `budget`.
-        ratios: Each named data set's part of the samples. By default, its length.
-        steps_per_epoch: Of a mix. By default, enough for as many samples as the data sets hold.
-        budget: The most that a batch may cost, in the unit of `size`, on each device.
-        size: A function from an item to its size, by its import path. By default the data set's `sizes`, which
-            saves reading every item; without those, the item's length.
+        batch_size: Items per batch, per device. Set either this or `budget`.
+        ratios: Each named dataset's relative number of samples. Defaults to its length.
+        steps_per_epoch: The epoch length of a mix. Defaults to enough steps for the total number of samples.
+        budget: The maximum cost of a batch, in the unit of `size`, per device.
+        size: The import path of a function that returns an item's size. Defaults to the dataset's `sizes`
+            attribute, which avoids reading every item, or else to `len(item)`.
         padded: A batch costs its largest item times its number of items. If false, the sum of their sizes.
-        drop_oversized: Train without the items that are over the budget, instead of refusing them.
-        collate: A function from a list of items to a batch, by its import path. By default, torch's.
-        workers: Processes that read items.
+        drop_oversized: In training, drop items over the budget instead of raising an error.
+        collate: The import path of a collate function. Defaults to torch's `default_collate`.
+        workers: The number of DataLoader worker processes.
     """
 
     def __init__(
@@ -63,10 +63,10 @@ class Datasets(LightningDataModule):
             raise ConfigError("size, padded and drop_oversized apply only with a budget.")
         if isinstance(train, Mapping):
             if budget is not None:
-                raise ConfigError("A mix cannot take a budget. Give each data set its own, as sources of Interleaved.")
+                raise ConfigError("A mix cannot take a budget. Give each dataset its own, as sources of Interleaved.")
             check_ratios(ratios, list(train), steps_per_epoch)
         elif ratios is not None or steps_per_epoch is not None:
-            raise ConfigError("ratios and steps_per_epoch apply only when train holds several data sets, by name.")
+            raise ConfigError("ratios and steps_per_epoch apply only when train holds several datasets, by name.")
         self._datasets: dict[str, Any] = {"train": train, "val": val, "test": test, "predict": predict}
         self.batch_size, self.ratios, self.steps_per_epoch = batch_size, ratios, steps_per_epoch
         self.budget, self.size, self.padded, self.drop_oversized = budget, size, padded, drop_oversized
@@ -80,7 +80,7 @@ class Datasets(LightningDataModule):
         if self.size is None and isinstance(dataset[0], tuple | Mapping):
             raise ConfigError(
                 f"An item of data.{stage} is a {type(dataset[0]).__name__}, whose length is not its size. "
-                "Set size to a function of the item, or give the data set an attribute `sizes`."
+                "Set size to a function of the item, or give the dataset an attribute `sizes`."
             )
         return [(self.size or len)(dataset[index]) for index in range(length)]
 
@@ -113,14 +113,14 @@ class Datasets(LightningDataModule):
 
 
 class Interleaved(LightningDataModule):
-    """Data modules whose batches differ in kind. A training batch is `(name, batch)`, of one name on all ranks.
+    """Interleaves several data modules. A training batch is `(name, batch)`, with the same name on all ranks.
 
     Evaluation runs each source's loader in turn, with plain batches and Lightning's `dataloader_idx`.
 
     Args:
         sources: The data modules, by name.
-        ratios: Each source's part of the steps. By default, its number of batches.
-        steps_per_epoch: By default, enough for as many batches as the sources hold.
+        ratios: Each source's relative number of steps. Defaults to its number of batches.
+        steps_per_epoch: Defaults to the sources' total number of batches.
     """
 
     def __init__(
@@ -134,9 +134,7 @@ class Interleaved(LightningDataModule):
         for name, source in sources.items():
             for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
                 if is_overridden(hook, source, LightningDataModule):
-                    raise ConfigError(
-                        f"The source '{name}' has {hook}, which would not be called. Move it to the model."
-                    )
+                    raise ConfigError(f"The source '{name}' has {hook}, which is never called. Move it to the model.")
         self.sources, self.ratios, self.steps_per_epoch = sources, ratios, steps_per_epoch
 
     def _attached(self) -> dict[str, LightningDataModule]:
@@ -165,7 +163,7 @@ class Interleaved(LightningDataModule):
 
     def _loaders(self, hook: str) -> dict[str, Any]:
         sources = self.sources.items()
-        loaders = {name: getattr(one, hook)() for name, one in sources if is_overridden(hook, one, LightningDataModule)}
+        loaders = {name: getattr(dm, hook)() for name, dm in sources if is_overridden(hook, dm, LightningDataModule)}
         return {name: loader for name, loader in loaders.items() if loader != []}
 
     def train_dataloader(self) -> DataLoader:

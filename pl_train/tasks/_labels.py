@@ -11,9 +11,9 @@ from pl_train.errors import ConfigError
 
 
 class Labelled(LightningModule):
-    """Takes its labels from the data module, unless weights are loaded: those bring their own.
+    """Sizes its output layers from the data module's labels, or from the labels stored with loaded weights.
 
-    The labels are part of the state dict, so they follow the weights into checkpoints and exported files alike.
+    The labels are part of the state dict, so both checkpoints and exported files contain them.
     """
 
     def __init__(self) -> None:
@@ -21,26 +21,29 @@ class Labelled(LightningModule):
         self.labels: dict[str, list[str]] = {}
 
     def _heads(self) -> dict[str, nn.Linear]:
-        """The output layer, without a bias, for each kind of label."""
+        """Return the bias-free output layer for each kind of label."""
         raise NotImplementedError
 
     def configure_model(self) -> None:
-        if self.labels or self._trainer is None:
+        if self.labels:
             return
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        try:
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
+        except RuntimeError:  # load_from_checkpoint calls this hook without a trainer.
+            return
         sources = getattr(data, "sources", {"": data}).values()
-        offered = {kind: names for source in sources for kind, names in getattr(source, "labels", {}).items()}
-        for kind in self._heads().keys() - offered.keys():
+        available = {kind: names for source in sources for kind, names in getattr(source, "labels", {}).items()}
+        for kind in self._heads().keys() - available.keys():
             raise ConfigError(
                 f"{type(self).__name__} takes its {kind} from the data module, and {type(data).__name__} has none. "
-                f"Give that an attribute labels = {{'{kind}': [...]}}."
+                f"Give it an attribute labels = {{'{kind}': [...]}}."
             )
-        self._relabel({kind: offered[kind] for kind in self._heads()})
+        self._relabel({kind: available[kind] for kind in self._heads()})
 
     def _relabel(self, labels: dict[str, list[str]]) -> None:
         self.labels = labels
         for kind, head in self._heads().items():
-            # In place, so that ties, freezing and an optimizer that already holds the parameter stay valid.
+            # In place, so that weight tying, freezing and an optimizer that already holds the parameter stay valid.
             head.out_features = max(1, len(labels[kind]))
             head.weight.data = head.weight.new_empty(head.out_features, head.in_features).normal_(std=0.02)
 
@@ -58,7 +61,7 @@ class Labelled(LightningModule):
 
 
 def label_ids(data: LightningDataModule, kind: str, own: Sequence[str], used: Sequence[str]) -> dict[str, int]:
-    """Each label's row in the model that `data` feeds; its place in `own` if the model has no such labels."""
+    """Map each label to its output row in the attached model, or to its index in `own` if the model has none."""
     model = data.trainer.lightning_module if data.trainer else None
     known = model.labels.get(kind, own) if isinstance(model, Labelled) else own
     if unknown := sorted(set(used) - set(known)):

@@ -7,7 +7,7 @@ from pl_train.errors import ConfigError, first_line
 
 
 def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: Any) -> Any:
-    """`load(name)` without its progress bars, and with a wrong name told as the mistake in `key` that it is."""
+    """Call `load(name)` without progress bars. If it fails, raise a ConfigError that names the config `key`."""
     from transformers.utils import logging
 
     had_bars = logging.is_progress_bar_enabled()

@@ -1,4 +1,4 @@
-"""What the language tasks share: opening a text, padding, the loss, and prompts."""
+"""Shared by the language tasks: opening text files, padding, the loss and prompts."""
 
 import io
 import os
@@ -21,7 +21,7 @@ PADDING = -100  # The target that cross_entropy ignores.
 
 
 def text_path(path: str | Path | None) -> str:
-    """`path`, once it is known to name a text."""
+    """Check that `path` is a file or the built-in text, and return it with `~` expanded."""
     if path is None:
         raise ConfigError(f"data.path is not set. Add --data.path FILE, or --data.path {PYTHON_DOCS} to try it out.")
     if str(path) != PYTHON_DOCS and not Path(path).expanduser().is_file():
@@ -31,7 +31,7 @@ def text_path(path: str | Path | None) -> str:
 
 @contextmanager
 def open_text(path: str) -> Iterator[TextIO]:
-    """The text without its BOM, and with every line ending in a line feed."""
+    """Open UTF-8 text, dropping any BOM and normalizing line endings."""
     if path == PYTHON_DOCS:
         from pydoc_data.topics import topics
 
@@ -46,10 +46,10 @@ def open_text(path: str) -> Iterator[TextIO]:
         raise ConfigError(f"data.path: no permission to read '{path}'.") from None
 
 
-def pad(pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Inputs, and the targets one place on. A causal model cannot see padding on the right, so it needs no mask."""
-    inputs = pad_sequence([piece[:-1] for piece in pieces], batch_first=True)
-    return inputs, pad_sequence([piece[1:] for piece in pieces], batch_first=True, padding_value=PADDING)
+def pad(sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Collate inputs and next-token targets. A causal model cannot attend to right padding, so it needs no mask."""
+    inputs = pad_sequence([ids[:-1] for ids in sequences], batch_first=True)
+    return inputs, pad_sequence([ids[1:] for ids in sequences], batch_first=True, padding_value=PADDING)
 
 
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -57,13 +57,13 @@ def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def log_token_loss(module: LightningModule, name: str, logits: Tensor, targets: Tensor, **options: Any) -> None:
-    """Weighted by tokens, so that the epoch's mean does not depend on how they were batched."""
+    """Log the loss weighted by token count, so that the epoch mean does not depend on batching."""
     tokens = int((targets != PADDING).sum())
     module.log(name, token_loss(logits, targets), batch_size=tokens, prog_bar=True, sync_dist=True, **options)
 
 
 class NextTokenModel(LightningModule):
-    """The steps of a model whose `forward` turns tokens into logits."""
+    """Implements the train, evaluation and predict steps for a model whose `forward` maps tokens to logits."""
 
     def training_step(self, batch: Any) -> Tensor:
         inputs, targets = batch
@@ -86,9 +86,9 @@ class NextTokenModel(LightningModule):
 
 
 def prompt_loader(prompts: Sequence[str]) -> DataLoader:
-    """Each prompt has a seed of its own, so its text is the same whichever rank writes it."""
+    """Build a loader that gives each prompt its own seed, so the generated text is the same on any rank."""
     if not all(prompts):
         raise ConfigError("data.prompts has an empty prompt. The model needs something to continue.")
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-    items: Any = [{"prompt": prompt, "seed": torch.tensor(seed + at)} for at, prompt in enumerate(prompts)]
+    items: Any = [{"prompt": prompt, "seed": torch.tensor(seed + i)} for i, prompt in enumerate(prompts)]
     return DataLoader(items)

@@ -1,4 +1,4 @@
-"""Tokenizes a text or JSONL file once, a little at a time, into files that are then memory-mapped."""
+"""Tokenize a text or JSONL file once, in chunks, into files that are then memory-mapped."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -34,15 +35,13 @@ def _records(file: TextIO, path: str, field: str) -> Iterator[str]:
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
-            raise ConfigError(
-                f"{where} is not JSON: {error.msg} (column {error.pos + 1}). JSONL has one whole object on each line."
-            ) from None
+            problem = f"{error.msg} (column {error.pos + 1})"
+            raise ConfigError(f"{where} is not JSON: {problem}. JSONL has one complete object per line.") from None
         if not isinstance(record, dict):
             raise ConfigError(f'{where} is not an object such as {{"{field}": "..."}}. JSONL has one on each line.')
         if field not in record:
-            raise ConfigError(
-                f"{where} has no '{field}' (data.field), only {list(record)[:8]}.{suggest(field, record)}"
-            )
+            hint = suggest(field, record)
+            raise ConfigError(f"{where} has no '{field}' (data.field), only {list(record)[:8]}.{hint}")
         if not isinstance(text := record[field], str):
             raise ConfigError(f"{where} has {json.dumps(text)[:40]} as its '{field}', which must be a string.")
         try:
@@ -54,19 +53,11 @@ def _records(file: TextIO, path: str, field: str) -> Iterator[str]:
 
 
 def _paragraphs(file: TextIO) -> Iterator[str]:
-    lines: list[str] = []
-    for line in file:
-        if line.strip():
-            lines.append(line)
-        elif lines:
-            yield "".join(lines).rstrip()
-            lines = []
-    if lines:
-        yield "".join(lines).rstrip()
+    return ("".join(lines).rstrip() for blank, lines in groupby(file, str.isspace) if not blank)
 
 
 def _chunks(file: TextIO) -> Iterator[str]:
-    """Cut where a word ends, which is where tokenizers cut too."""
+    """Read the file in chunks that end at a word boundary, where tokenizers split too."""
     rest = ""
     while more := file.read(_CHUNK):
         text = rest + more
@@ -109,14 +100,14 @@ def _write(folder: Path, path: str, tokenizer: Any, field: str, paragraphs: bool
 
 
 def cached_tokens(path: str, tokenizer: Any, field: str, paragraphs: bool, cache_dir: str | Path | None) -> Path:
-    """A folder with the files `tokens`, and `ends`: the place in those where each document stops."""
+    """Tokenize if not cached. Return a folder with `tokens`, and `ends`: each document's end offset in `tokens`."""
     if cache_dir is None:
         cache_dir = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pl-train", "tokens")
     if path == PYTHON_DOCS:
         with open_text(path) as file:
             source: Any = file.read()
     else:
-        status = Path(path).stat()  # Hashing the text itself would have every rank read all of it at every start.
+        status = Path(path).stat()  # Hashing the contents would make every rank read all of it at every start.
         source = [str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     key = json.dumps([_FORMAT, source, rules, tokenizer.eos_token_id, field, paragraphs])
@@ -126,7 +117,7 @@ def cached_tokens(path: str, tokenizer: Any, field: str, paragraphs: bool, cache
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):  # One rank works, and the others wait for it.
+        with FileLock(folder.with_suffix(".lock")):  # One rank tokenizes while the others wait.
             if not folder.is_dir():
                 try:
                     partial.mkdir(exist_ok=True)

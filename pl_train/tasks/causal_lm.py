@@ -1,4 +1,4 @@
-"""A pretrained causal language model from Hugging Face, whole or through LoRA."""
+"""Full or LoRA fine-tuning of a pretrained Hugging Face causal language model."""
 
 import inspect
 from typing import Any
@@ -21,7 +21,7 @@ def _with_lora(model: Any, settings: dict[str, Any]) -> Any:
     valid = inspect.signature(LoraConfig).parameters
     for key in settings.keys() - valid.keys():
         raise ConfigError(f"model.lora has no setting '{key}'.{suggest(key, valid)}")
-    # GPT-2 stores its weights transposed. peft would find that out too, but with a warning.
+    # GPT-2 stores its weights transposed. peft would detect that too, but with a warning.
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     try:
         return get_peft_model(model, LoraConfig(**{"task_type": "CAUSAL_LM", "fan_in_fan_out": transposed, **settings}))
@@ -35,8 +35,8 @@ class CausalLM(NextTokenModel):
     Args:
         name: The model's name on the Hugging Face hub, or its folder.
         lora: Freeze the model and train adapters. These are the arguments of peft's LoraConfig, such as {r: 8}.
-        sample_length: The most tokens to write for each prompt.
-        temperature: Of that writing. 0 takes the likeliest token each time.
+        sample_length: The maximum number of tokens to generate per prompt.
+        temperature: The sampling temperature. 0 is greedy decoding.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class CausalLM(NextTokenModel):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self.sample_length, self.temperature = sample_length, temperature
-        # In 32 bits however it was published: trainer.precision decides, and 16-bit weights lose small updates.
+        # Always load in fp32: trainer.precision sets the compute dtype, and 16-bit weights lose small updates.
         model = load_pretrained(AutoModelForCausalLM.from_pretrained, name, "model.name", dtype=torch.float32)
         self.tokenizer = load_pretrained(AutoTokenizer.from_pretrained, name, "model.name")
         self.model = (model if lora is None else _with_lora(model, lora)).train()
@@ -66,16 +66,16 @@ class CausalLM(NextTokenModel):
             raise ConfigError(f"data.context is {data.context}, and the model takes at most {self.context} tokens.")
 
     def forward(self, ids: Tensor) -> Tensor:
-        # The mask hides nothing. Without one, transformers warns about any padding that it sees.
+        # The all-ones mask only stops transformers from warning about padding tokens.
         return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
 
     def generate(self, prompt: str, seed: int = 0) -> str:
-        """The text that follows `prompt`. It leaves the global random state alone."""
+        """Generate a continuation of `prompt`, without changing the global RNG state."""
         ids = self.tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"].to(self.device)
         if self.context and ids.shape[1] + self.sample_length > self.context:
             raise ConfigError(
                 f"A prompt of {ids.shape[1]} tokens and a model.sample_length of {self.sample_length} "
-                f"are more than the {self.context} tokens that the model takes."
+                f"exceed the model's context of {self.context} tokens."
             )
         sampling = {"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}
         was_training = self.training
@@ -83,7 +83,7 @@ class CausalLM(NextTokenModel):
         on_gpu = self.device.type == "cuda"
         with torch.random.fork_rng([self.device] if on_gpu else []):
             (torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed)(seed)
-            written = self.model.generate(
+            output = self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=self.sample_length,
@@ -91,7 +91,7 @@ class CausalLM(NextTokenModel):
                 **sampling,
             )
         self.train(was_training)
-        return self.tokenizer.decode(written[0, ids.shape[1] :], skip_special_tokens=True)
+        return self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW([parameter for parameter in self.parameters() if parameter.requires_grad], lr=5e-5)

@@ -16,7 +16,7 @@ from pl_train.tasks._text import open_text, pad, prompt_loader, text_path
 
 
 class _Windows(Dataset[Tensor]):
-    """Windows that overlap by one, so each character is a target once. `shift` moves each by a random amount."""
+    """Cuts text into windows that overlap by one, so each character is a target once. `shift` adds a random offset."""
 
     def __init__(self, ids: Tensor, context: int, shift: bool) -> None:
         self.ids, self.context, self.shift = ids, context, shift
@@ -33,14 +33,14 @@ class _Windows(Dataset[Tensor]):
 
 
 class CharText(LightningDataModule):
-    """A UTF-8 text file, character by character. Its end is held out for `validate` and `test`.
+    """Loads a UTF-8 text file as characters. Its end is held out for `validate` and `test`.
 
     Args:
         path: The file, or builtin:python-docs for Python's own reference text.
-        context: Characters in a window.
-        batch_size: Windows in a batch, on each device.
-        val_fraction: The share that is held out. 1 evaluates on the whole file.
-        prompts: What `predict` continues. By default, eight snippets of the held-out text.
+        context: Characters per window.
+        batch_size: Windows per batch, per device.
+        val_fraction: The fraction that is held out. 1 evaluates on the whole file.
+        prompts: The prompts for `predict`. Defaults to eight snippets of the held-out text.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class CharText(LightningDataModule):
         if len(self._held_out) < 2 or (val_fraction < 1 and split <= context):
             raise ConfigError(
                 f"data.path: '{path}' is too short. Its {len(text)} characters leave {split} to train on and "
-                f"{len(self._held_out)} to validate on, and a context of {context} needs {context + 1} and 2."
+                f"{len(self._held_out)} to validate on, but a context of {context} needs {context + 1} and 2."
             )
         self.labels = {"characters": sorted(set(text))}
 
@@ -77,7 +77,7 @@ class CharText(LightningDataModule):
         if not self._train:
             raise ConfigError("data.val_fraction is 1, which leaves nothing to train on.")
         windows = self._windows(self._train, shift=True)
-        # Batches of one shape suit a compiled model, and each epoch leaves out other windows.
+        # drop_last keeps one batch shape for torch.compile. Shuffling drops different windows each epoch.
         fills_a_batch = len(windows) >= self.batch_size * (self.trainer.world_size if self.trainer else 1)
         return DataLoader(windows, batch_size=self.batch_size, shuffle=True, drop_last=fills_a_batch, collate_fn=pad)
 

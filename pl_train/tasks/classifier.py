@@ -25,8 +25,8 @@ class ImageClassifier(Labelled):
 
     Args:
         backbone: A pretrained vision model, by its name on the Hugging Face hub or its folder, such as
-            facebook/dinov2-small or microsoft/resnet-50. By default, three convolutions that start from scratch.
-        width: The channels of the first of those three convolutions.
+            facebook/dinov2-small or microsoft/resnet-50. Defaults to three convolutions trained from scratch.
+        width: The output channels of the first of those three convolutions.
     """
 
     mean: Tensor
@@ -36,12 +36,8 @@ class ImageClassifier(Labelled):
         super().__init__()
         self.save_hyperparameters()
         at_least(1, "model", width=width)
-        self.backbone: Any
-        scaling: dict[str, Any]
-        if backbone is None:
-            self.backbone, features, scaling = _convnet(width), 16 * width, {}
-        else:
-            self.backbone, features, scaling = _pretrained(backbone)
+        network, features, scaling = (_convnet(width), 16 * width, {}) if backbone is None else _pretrained(backbone)
+        self.backbone = network
         for name in ("mean", "std"):
             values = torch.tensor(scaling.get(f"image_{name}", 0.5)).expand(3).reshape(3, 1, 1).clone()
             self.register_buffer(name, values, persistent=False)
@@ -71,23 +67,21 @@ class ImageClassifier(Labelled):
 
     def _evaluate(self, stage: str, images: Tensor, targets: Tensor) -> None:
         logits = self(images).float()
-        metrics = {
-            f"{stage}_loss": functional.cross_entropy(logits, targets),
-            f"{stage}_accuracy": (logits.argmax(1) == targets).float().mean(),
-        }
+        loss, accuracy = functional.cross_entropy(logits, targets), (logits.argmax(1) == targets).float().mean()
+        metrics = {f"{stage}_loss": loss, f"{stage}_accuracy": accuracy}
         self.log_dict(metrics, batch_size=len(targets), prog_bar=True, sync_dist=True)
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
         images, names = batch
         if not self.labels["classes"]:
-            raise ConfigError("The model knows no classes. Predict from a run or a checkpoint, which brings them.")
+            raise ConfigError("The model has no class names. Predict from a run or a checkpoint, which stores them.")
         probability, rows = self(images).float().softmax(1).max(1)
         labels = [self.labels["classes"][row] for row in rows.tolist()]
         return {"image": list(names), "label": labels, "probability": probability}
 
 
 def _pretrained(name: str) -> tuple[nn.Module, int, dict[str, Any]]:
-    """The backbone, the size of its output, and the settings of the preprocessing that it was trained with."""
+    """Load a backbone. Return it, its output size and its preprocessing config."""
     require_extra("transformers", "hf", "model.backbone")
     from transformers import AutoModel, ImageProcessingMixin
 
@@ -95,7 +89,7 @@ def _pretrained(name: str) -> tuple[nn.Module, int, dict[str, Any]]:
     if model.main_input_name != "pixel_values":
         raise ConfigError(f"model.backbone: '{name}' is a {type(model).__name__}, which does not take images alone.")
     scaling, _ = load_pretrained(ImageProcessingMixin.get_image_processor_dict, name, "model.backbone")
-    # Only masked pretraining uses this token, and DDP stops at a trainable parameter that gets no gradient.
+    # Only masked pretraining uses this token, and DDP fails on a trainable parameter that gets no gradient.
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(not key.endswith("mask_token"))
     config = model.config

@@ -1,4 +1,4 @@
-"""A GAN for small images, with two optimizers that it steps itself."""
+"""A GAN for small images, using manual optimization with two optimizers."""
 
 import math
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from pl_train.errors import ConfigError, require_extra
 from pl_train.tasks._checks import at_least
 
 _NOISE = 32
-_SAMPLES = 512  # That validation compares the held-out images with.
+_SAMPLES = 512  # Generated images that validation compares the held-out images with.
 _GRID = 8
 
 
@@ -22,15 +22,15 @@ def _mlp(inputs: int, width: int, outputs: int) -> list[nn.Module]:
 
 
 class ImageGAN(LightningModule):
-    """Two MLPs: one makes images from noise, and the other tells them from real ones.
+    """Trains an MLP generator against an MLP discriminator.
 
     A GAN's own losses say little about its quality. So `val_loss` is the root mean square difference between a
-    held-out image and the nearest of 512 made ones, which falls as those grow sharper and more varied.
+    held-out image and the nearest of 512 generated ones. It falls as the samples get sharper and more varied.
 
     Args:
-        size: The side of an image.
+        size: The image height and width.
         channels: 3 for colour, 1 for grey.
-        width: Of the hidden layers.
+        width: The width of the hidden layers.
         lr: The learning rate of both optimizers.
     """
 
@@ -46,17 +46,17 @@ class ImageGAN(LightningModule):
         self.discriminator = nn.Sequential(nn.Flatten(), *_mlp(pixels, width, 1))
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        parts = self.generator, self.discriminator
-        return [torch.optim.Adam(part.parameters(), lr=self.lr, betas=(0.5, 0.999)) for part in parts]
+        networks = self.generator, self.discriminator
+        return [torch.optim.Adam(network.parameters(), lr=self.lr, betas=(0.5, 0.999)) for network in networks]
 
     def forward(self, count: int, seed: int = 0) -> Tensor:
-        """`count` images, from the same noise for the same seed."""
+        """Generate `count` images. The same seed gives the same noise."""
         noise = torch.randn(count, _NOISE, generator=torch.Generator().manual_seed(seed))
         return self.generator(noise.to(next(self.parameters())))
 
     def _images(self, batch: Any) -> Tensor:
         if (shape := tuple(batch[0].shape[1:])) != self.shape:
-            raise ConfigError(f"The data's images are {shape}, and model.channels and model.size make {self.shape}.")
+            raise ConfigError(f"The images have shape {shape}, but model.channels and model.size give {self.shape}.")
         return batch[0]
 
     def _step(self, optimizer: Any, loss: Tensor) -> None:
@@ -66,32 +66,32 @@ class ImageGAN(LightningModule):
 
     def training_step(self, batch: Any) -> None:
         real = self._images(batch)
-        for_generator, for_discriminator = self.optimizers()  # type: ignore[attr-defined]
+        g_optimizer, d_optimizer = self.optimizers()  # type: ignore[attr-defined]
         fake = self.generator(torch.randn(len(real), _NOISE, device=real.device, dtype=real.dtype))
-        with self.toggled_optimizer(for_discriminator):
-            telling = softplus(-self.discriminator(real)).mean() + softplus(self.discriminator(fake.detach())).mean()
-            self._step(for_discriminator, telling)
-        with self.toggled_optimizer(for_generator):
-            fooling = softplus(-self.discriminator(fake)).mean()
-            self._step(for_generator, fooling)
-        self.log_dict({"train_loss": fooling, "discriminator_loss": telling}, prog_bar=True)
+        with self.toggled_optimizer(d_optimizer):
+            d_loss = softplus(-self.discriminator(real)).mean() + softplus(self.discriminator(fake.detach())).mean()
+            self._step(d_optimizer, d_loss)
+        with self.toggled_optimizer(g_optimizer):
+            g_loss = softplus(-self.discriminator(fake)).mean()
+            self._step(g_optimizer, g_loss)
+        self.log_dict({"train_loss": g_loss, "discriminator_loss": d_loss}, prog_bar=True)
 
-    def _evaluate(self, name: str, batch: Any, made: Tensor) -> None:
+    def _evaluate(self, name: str, batch: Any, samples: Tensor) -> None:
         real = self._images(batch).flatten(1).float()
-        nearest = torch.cdist(real, made.flatten(1).float()).min(1).values / math.sqrt(real.shape[1])
+        nearest = torch.cdist(real, samples.flatten(1).float()).min(1).values / math.sqrt(real.shape[1])
         self.log(name, nearest.mean(), batch_size=len(real), prog_bar=True, sync_dist=True)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        made = self(_SAMPLES)
-        self._evaluate("val_loss", batch, made)
+        samples = self(_SAMPLES)
+        self._evaluate("val_loss", batch, samples)
         if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            self._log_grid(made[: _GRID**2])
+            self._log_grid(samples[: _GRID**2])
 
     def test_step(self, batch: Any) -> None:
         self._evaluate("test_loss", batch, self(_SAMPLES))
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
-        """For each image, how real the discriminator finds it."""
+        """Return the discriminator's probability that each image is real."""
         return {"image": list(batch[1]), "real": self.discriminator(self._images(batch)).float().sigmoid()[:, 0]}
 
     def _log_grid(self, images: Tensor) -> None:

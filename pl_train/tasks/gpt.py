@@ -1,4 +1,4 @@
-"""A GPT that reads and writes characters."""
+"""A character-level GPT."""
 
 import math
 
@@ -19,7 +19,7 @@ def _linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
 
 
 class Block(nn.Module):
-    """Causal self-attention, then an MLP, each behind a norm and added to its input."""
+    """Applies causal self-attention and then an MLP, each with pre-norm and a residual connection."""
 
     def __init__(self, width: int, heads: int, dropout: float, layers: int) -> None:
         super().__init__()
@@ -35,25 +35,24 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        query, key, value = (
-            self.qkv(self.attention_norm(x)).unflatten(2, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
-        )
+        qkv = self.qkv(self.attention_norm(x))
+        query, key, value = qkv.unflatten(2, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)
         mixed = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
         x = x + functional.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), dropout)
         return x + functional.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))), dropout)
 
 
 class CharGPT(Labelled, NextTokenModel):
-    """A GPT without biases, whose output layer is its embedding table. Its alphabet comes from the data.
+    """Predicts the next character with a bias-free GPT and tied embeddings. Its vocabulary comes from the data.
 
     Args:
-        layers: Transformer blocks.
-        heads: Attention heads in a block.
-        width: The size of an embedding.
-        context: The most characters that the model sees at once.
-        dropout: On the embeddings, the attention weights and each block's outputs.
-        sample_length: Characters to write for each prompt in `predict`, and when training ends.
-        temperature: Of that writing. 0 takes the likeliest character each time.
+        layers: The number of transformer blocks.
+        heads: Attention heads per block.
+        width: The embedding size.
+        context: The maximum sequence length, in characters.
+        dropout: The dropout rate on the embeddings, the attention weights and each block's outputs.
+        sample_length: Characters to generate per prompt in `predict`, and when training ends.
+        temperature: The sampling temperature. 0 is greedy decoding.
     """
 
     def __init__(
@@ -92,7 +91,7 @@ class CharGPT(Labelled, NextTokenModel):
     def _transform(self, embedded: Tensor) -> Tensor:
         length = embedded.shape[1]
         if length > self.context:
-            raise ConfigError(f"The data's sequences are {length} long, and model.context is only {self.context}.")
+            raise ConfigError(f"The sequences have length {length}, but model.context is only {self.context}.")
         x = self.dropout(embedded + self.positions(torch.arange(length, device=embedded.device)))
         for block in self.blocks:
             x = block(x)
@@ -103,13 +102,13 @@ class CharGPT(Labelled, NextTokenModel):
 
     def on_train_end(self) -> None:
         if self.sample_length:
-            # Every rank writes it, since a sharded model's forward pass needs them all. Rank 0 alone prints.
+            # Every rank generates, because a sharded model's forward pass needs all ranks. Only rank 0 prints.
             sample = self.generate(self.labels["characters"][0])
-            self.print(f"\nA sample of what the model writes:\n\n{sample.strip()}\n")
+            self.print(f"\nGenerated sample:\n\n{sample.strip()}\n")
 
     @torch.no_grad()
     def generate(self, prompt: str, seed: int = 0) -> str:
-        """The `sample_length` characters that follow `prompt`. It leaves the global random state alone."""
+        """Generate `sample_length` characters after `prompt`, without changing the global RNG state."""
         alphabet = self.labels["characters"]
         if unknown := sorted(set(prompt) - set(alphabet)):
             raise ConfigError(f"The prompt {prompt!r} has characters that the model was not trained on: {unknown}.")

@@ -1,11 +1,11 @@
-"""A folder of class folders as labelled images."""
+"""Labelled images from a folder with one subfolder per class."""
 
 import hashlib
 import os
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ _SYSTEM_FILES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 
 
 class _Item(NamedTuple):
+    """Describes one image: its name, class, file or pixels, and split."""
+
     name: str
     label: str | None
     source: Path | np.ndarray
@@ -36,7 +38,7 @@ def _digits() -> list[_Item]:
 
     digits = load_digits()
     pixels = (digits.images * 255 / 16).round().astype(np.uint8)
-    return [_Item(f"{label}/{at}", str(label), pixels[at]) for at, label in enumerate(digits.target)]
+    return [_Item(f"{label}/{i}", str(label), pixels[i]) for i, label in enumerate(digits.target)]
 
 
 def _scan(root: Path) -> list[_Item]:
@@ -52,9 +54,9 @@ def _scan(root: Path) -> list[_Item]:
             (images if file.suffix.lower() in _SUFFIXES else others).append(file)
     if not images:
         raise ConfigError(f"data.path: '{root}' holds no images ({' '.join(sorted(_SUFFIXES))}).")
-    # Notes beside the class folders are usual. A file inside one may be an image in a format that is not read.
+    # Other files are normal next to the class folders. Inside one, a file may be an image in an unsupported format.
     if inside := [file for file in others if len(file.parts) > 1]:
-        warnings.warn(f"Left out {len(inside)} file(s) of no known image type, such as '{inside[0]}'.", stacklevel=1)
+        warnings.warn(f"Skipped {len(inside)} file(s) of unknown image type, such as '{inside[0]}'.", stacklevel=1)
 
     has_splits = any(len(file.parts) > 2 and file.parts[0].lower() == "train" for file in images)
     items = []
@@ -69,7 +71,7 @@ def _scan(root: Path) -> list[_Item]:
 
 
 def _hold_out(items: list[_Item], fraction: float) -> list[_Item]:
-    """The same share of each class, chosen by name, so that neither the seed nor the folder's place changes it."""
+    """Hold out `fraction` of each class, by hash of the name, so the split depends on neither seed nor location."""
     by_class = defaultdict(list)
     for item in items:
         if item.split == "train":
@@ -83,7 +85,7 @@ def _hold_out(items: list[_Item], fraction: float) -> list[_Item]:
 
 
 def _read(source: Path | np.ndarray, size: int, channels: int) -> Tensor:
-    """Upright, on white where it was transparent, cropped to a square, and scaled to between 0 and 1."""
+    """Load an image: apply EXIF rotation, composite on white, crop to a square and scale values to [0, 1]."""
     from PIL import Image, ImageOps
 
     try:
@@ -103,9 +105,9 @@ def _read(source: Path | np.ndarray, size: int, channels: int) -> Tensor:
 
 
 class _Images(Dataset[tuple[Tensor, int | str]]):
-    def __init__(
-        self, items: list[_Item], targets: list[int] | list[str], size: int, channels: int, flip: bool
-    ) -> None:
+    """Reads `(image, target)` pairs, with an optional random horizontal flip."""
+
+    def __init__(self, items: list[_Item], targets: list[Any], size: int, channels: int, flip: bool) -> None:
         self.items, self.targets, self.size, self.channels, self.flip = items, targets, size, channels, flip
 
     def __len__(self) -> int:
@@ -117,16 +119,16 @@ class _Images(Dataset[tuple[Tensor, int | str]]):
 
 
 class ImageFolder(LightningDataModule):
-    """Images in one folder for each class. Those may stand in train/, val/ and test/.
+    """Loads images from one folder per class. The class folders may be inside train/, val/ and test/.
 
     Args:
         path: The folder, or builtin:digits for scikit-learn's handwritten digits.
         size: Images are scaled and cropped to a square with this side.
         channels: 3 for colour, 1 for grey.
-        batch_size: Images in a batch, on each device.
-        val_fraction: The share of each class that is held out when there is no val/. 1 evaluates on all images.
-        flip: Mirror half of the training images, at random.
-        workers: Processes that read images.
+        batch_size: Images per batch, per device.
+        val_fraction: The fraction of each class that is held out when there is no val/. 1 evaluates on all images.
+        flip: Flip training images horizontally with probability 0.5.
+        workers: The number of DataLoader worker processes.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from pl_train.tasks.gpt import CharGPT
 
 
 class TextImageGPT(CharGPT):
-    """A `CharGPT` whose blocks also classify images, read as a sequence of patches.
+    """Extends `CharGPT` to also classify images, which its blocks read as a sequence of patches.
 
     Its data has two sources, `text` and then `images`. `val_loss` is the loss on the text.
 
@@ -59,8 +59,8 @@ class TextImageGPT(CharGPT):
         if source == 0:
             log_token_loss(self, f"{stage}_loss", self(inputs), targets, add_dataloader_idx=False)
         else:
-            right = (self.classify(inputs).argmax(1) == targets).float().mean()
-            self.log(f"{stage}_accuracy", right, batch_size=len(targets), sync_dist=True, add_dataloader_idx=False)
+            accuracy = (self.classify(inputs).argmax(1) == targets).float().mean()
+            self.log(f"{stage}_accuracy", accuracy, batch_size=len(targets), sync_dist=True, add_dataloader_idx=False)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[str]]:
         if dataloader_idx == 0:
