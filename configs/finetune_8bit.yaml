@@ -1,4 +1,4 @@
-# distilgpt2, fine-tuned whole on a text or JSONL file, with 8-bit Adam. Needs the hf extra.
+# Full fine-tuning of distilgpt2 on a text or JSONL file, with 8-bit Adam. Needs the hf extra.
 #   pl-train fit --config finetune_8bit --data.path input.txt
 seed_everything: 1337
 run: {name: finetune_8bit}

@@ -1,5 +1,5 @@
-# DINOv2 with its first nine blocks frozen. The last three learn more slowly the further they are from the new head,
-# and checkpoints hold only what is trained. Needs the hf and vision extras.
+# DINOv2 with its first nine blocks frozen. The last three use layer-wise learning rate decay under a new head,
+# and checkpoints hold only the trainable weights. Needs the hf and vision extras.
 #   pl-train fit --config frozen_backbone
 #   pl-train fit --config frozen_backbone --data.path photos/ --data.size 224
 base: digits
@@ -7,7 +7,7 @@ run: {name: frozen_backbone}
 model:
   init_args: {backbone: facebook/dinov2-small}
 data:
-  init_args: {size: 42}  # Three patches by three.
+  init_args: {size: 42}  # 3 x 3 patches.
 optimizer:
   init_args: {lr: 1.0e-3}
 params:

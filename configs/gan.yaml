@@ -1,4 +1,4 @@
-# A GAN on the handwritten digits. The module steps its own two optimizers. Validation uses a moving average of the
+# A GAN on the handwritten digits. It uses manual optimization with two optimizers. Validation uses an EMA of the
 # weights, and logs a grid of samples as an image. Needs the vision extra.
 #   pl-train fit --config gan
 seed_everything: 1337

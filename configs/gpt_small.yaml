@@ -21,6 +21,6 @@ lr_scheduler:
 trainer:
   max_steps: 2000
   gradient_clip_val: 1.0
-  # Validate by steps, however long an epoch of the text is.
+  # Validate every 500 steps, regardless of epoch length.
   val_check_interval: 500
   check_val_every_n_epoch: null

@@ -1,5 +1,5 @@
-# One transformer learns from text and from images, two steps to one, on two ranks that share its optimizer state and
-# gradients. The parts for images have their own learning rate. Needs the zero and vision extras.
+# One transformer trains on text and images, in a 2:1 ratio of steps, on two ranks that shard the optimizer state and
+# gradients. The image layers have their own learning rate. Needs the zero and vision extras.
 #   pl-train fit --config interleaved_zero
 seed_everything: 1337
 run: {name: interleaved_zero}
@@ -20,7 +20,7 @@ data:
     steps_per_epoch: 300
 zero:
   stage: 2
-  # Each kind of step leaves the other's parameters unused. That is safe here, since all ranks take the same kind.
+  # Each kind of step leaves the other's parameters unused. That is safe here, since all ranks use the same source.
   config: {zero_optimization: {ignore_unused_parameters: true}}
 optimizer:
   class_path: torch.optim.AdamW

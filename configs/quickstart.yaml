@@ -1,4 +1,4 @@
-# A tiny GPT learns Python's own reference text, and prints what it writes. Nothing is downloaded.
+# Trains a tiny GPT on Python's built-in reference text, and prints a sample. Nothing is downloaded.
 #   pl-train fit --config quickstart
 base: gpt_small
 run: {name: quickstart}

@@ -1,4 +1,4 @@
-# The first of two stages: a GPT learns on short windows, which are cheap. stage2 goes on from its best weights.
+# The first of two stages: a GPT trains on short windows, which are cheap. stage2 starts from its best weights.
 #   pl-train fit --config stage1
 base: quickstart
 run: {name: stage1, dir: runs/stage1}

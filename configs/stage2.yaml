@@ -1,5 +1,5 @@
 # The second stage: stage1's best weights, a new optimizer, and windows of the model's full length.
-# Then two ranks share the writing, and eval/predictions.jsonl has it in order.
+# Then two ranks generate text, which is written in order to eval/predictions.jsonl.
 #   pl-train fit --config stage2
 #   pl-train predict --config runs/stage2 --trainer.devices 2
 base: stage1

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=config.schema.json
 #
-#   pl-train check --config config.yaml    rehearse it
-#   pl-train fit --config config.yaml      train it
+#   pl-train check --config config.yaml    dry run
+#   pl-train fit --config config.yaml      train
 #
 # Any key is also a flag, such as --optimizer.lr 1e-3. `pl-train fit --help` lists them.
 
@@ -23,7 +23,7 @@ optimizer:
     lr: 1.0e-2
 
 lr_scheduler:
-  class_path: pl_train.WarmupCosine  # finds the run's length by itself
+  class_path: pl_train.WarmupCosine  # infers the total number of steps
   init_args:
     warmup_steps: 20
 

@@ -1,4 +1,4 @@
-"""A plain LightningModule and its data. Put your own in their place: nothing here needs pl-train."""
+"""A plain LightningModule and its data. Replace them with your own: nothing here needs pl-train."""
 
 import lightning.pytorch as pl
 import torch
@@ -9,11 +9,11 @@ ARMS = 3
 
 
 class Net(pl.LightningModule):
-    """Tells which arm of a spiral a point lies on.
+    """Classifies which arm of a spiral a point lies on.
 
     Args:
         width: Units in each hidden layer.
-        dropout: The share of them that is dropped in training.
+        dropout: The dropout probability.
     """
 
     # Each argument is a key under model.init_args, checked against its annotation.
@@ -31,7 +31,7 @@ class Net(pl.LightningModule):
         points, arms = batch
         logits = self(points)
         loss = nn.functional.cross_entropy(logits, arms)
-        # What is logged goes to metrics.jsonl. The lowest val_loss picks best.ckpt.
+        # Logged values go to metrics.jsonl. The lowest val_loss picks best.ckpt.
         self.log(f"{stage}_loss", loss, prog_bar=True)
         self.log(f"{stage}_accuracy", (logits.argmax(1) == arms).float().mean())
         return loss
@@ -46,17 +46,17 @@ class Net(pl.LightningModule):
         self._step(batch, "test")
 
     def predict_step(self, batch: list[Tensor]) -> dict[str, Tensor]:
-        return {"point": batch[0], "arm": self(batch[0]).argmax(1)}  # one line of predictions.jsonl for each sample
+        return {"point": batch[0], "arm": self(batch[0]).argmax(1)}  # one line of predictions.jsonl per sample
 
     # There is no configure_optimizers, because config.yaml names the optimizer. Either way works.
 
 
 class Data(pl.LightningDataModule):
-    """Points on a noisy spiral.
+    """Generates points on a noisy spiral.
 
     Args:
-        batch_size: Samples in a batch, on each device.
-        size: Samples to train on.
+        batch_size: Samples per batch, per device.
+        size: The number of training samples.
     """
 
     def __init__(self, batch_size: int = 64, size: int = 4096) -> None:
