@@ -23,6 +23,7 @@ import pl_train
 from pl_train.cli import main
 
 DEADLINE_SECONDS = 600
+MODELS = Path(__file__).with_name("models")
 
 
 @dataclass
@@ -115,6 +116,10 @@ class Cli:
     def __init__(self, cwd, outputs):
         self.cwd, self._outputs, self._numbers, self._started = cwd, outputs, itertools.count(), []
         shutil.copy(Path(__file__).with_name("toy.py"), cwd)
+
+    def add(self, module):
+        """Copy tests/models/`module`.py into `cwd`, where a user's own code would be."""
+        shutil.copy(MODELS / f"{module}.py", self.cwd)
 
     def fork(self, function, cwd=None, env=None):
         self._started.append(

@@ -5,6 +5,8 @@ from pathlib import Path
 import torch
 import yaml
 
+PROGRAMS = Path(__file__).with_name("programs")  # scripts and notebook cells
+
 
 def write_config(folder, name="config.yaml", model=None, data=None, trainer=None, **more):
     """A config for tests/toy.py. `model` and `data` are init_args, or whole specs."""

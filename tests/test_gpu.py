@@ -20,10 +20,8 @@ def test_cuda_learns_and_resumes_exactly(cli, precision, eight_bit):
 
 
 def test_nccl_on_one_rank(cli):
-    (cli.cwd / "telling.py").write_text(
-        "import toy, torch\nclass Net(toy.Net):\n  def on_train_start(self): print('backend', torch.distributed.get_backend())"
-    )
-    write_config(cli.cwd, model={"class_path": "telling.Net"}, trainer={"strategy": "ddp"})
+    cli.add("reporting")
+    write_config(cli.cwd, model={"class_path": "reporting.Backend"}, trainer={"strategy": "ddp"})
     assert "backend nccl" in cli(*FIT, "run").ok().out
     cli("validate", "--config", "run").ok()
 

@@ -9,18 +9,13 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import assert_same_run, summary, weights
+from helpers import PROGRAMS, assert_same_run, summary, weights
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-CONFIG = """
-import pl_train
-from pathlib import Path
-config = {"model": Net, "data": Data, "trainer": {"accelerator": "cpu", "max_epochs": 2, "log_every_n_steps": 2}}
-"""
 
 
 class Kernel:
@@ -32,6 +27,9 @@ class Kernel:
         cells = self.client.nb.cells
         cells.append(nbformat.v4.new_code_cell(source))
         return self.client.execute_cell(cells[-1], len(cells) - 1).outputs
+
+    def cell(self, name):
+        return self.run((PROGRAMS / f"cell_{name}.py").read_text())
 
     def text(self, source):
         return "".join(each.get("text", "") for each in self.run(source))
@@ -75,7 +73,7 @@ def kernel(started):
 def toy(kernel):
     """A kernel in whose cells tests/toy.py's classes were defined."""
     kernel.run((ROOT / "tests" / "toy.py").read_text())
-    kernel.run(CONFIG)
+    kernel.cell("config")
     return kernel
 
 
@@ -115,13 +113,7 @@ def test_curves_are_redrawn_in_place_while_it_trains(toy, monkeypatch):
     monkeypatch.setattr(
         toy.client, "process_message", lambda each, *rest: (messages.append(each), process(each, *rest))
     )
-    outputs = toy.run(
-        """
-from unittest import mock
-with mock.patch.multiple("pl_train.tracking.notebook", SECONDS_BETWEEN_PLOTS=0, SHARE_FOR_PLOTS=1, FIRST_SECONDS=0):
-    pl_train.Run(config, {"trainer.max_steps": 4}).fit()
-"""
-    )
+    outputs = toy.cell("redraw_always")
     pictures = [each["content"]["data"]["image/png"] for each in messages if each["msg_type"].startswith("update")]
     assert len(set(pictures)) > 1
     assert shown(outputs, "image/png") == pictures[-1:]
@@ -142,7 +134,7 @@ def test_a_cell_run_again_starts_a_new_run_unless_it_names_its_directory(toy):
 
 def test_a_class_that_is_defined_again_is_the_one_that_trains(toy):
     toy.run("pl_train.Run(config, {'trainer.max_steps': 1}).fit()")
-    toy.run("class Net(Net):\n    def __init__(self, depth: int = 1):\n        super().__init__(width=depth)")
+    toy.cell("redefine")
     toy.run("run = pl_train.Run(config, {'trainer.max_steps': 1, 'model.depth': 5}).fit()")
     assert toy.value("run.model.head.in_features") == 5
 
@@ -157,19 +149,7 @@ def test_two_ranks_with_an_object_and_a_class_path_from_a_cell(toy):
 
 
 def test_an_interrupt_saves_and_returns_and_fit_goes_on_to_the_same_weights(toy, monkeypatch):
-    toy.run(
-        """
-class Waits(Net):
-    def on_train_batch_start(self, batch, batch_idx):
-        if self.global_step == 12 and Path("wait").exists():
-            print("waiting for the interrupt", flush=True)
-            while Path("wait").exists():
-                time.sleep(0.01)
-
-pl_train.Run(config, {"model": Waits, "run.dir": "runs/whole"}).fit()
-run = pl_train.Run(config, {"model": Waits, "run.dir": "runs/parts"})
-"""
-    )
+    toy.cell("waits")
     process = toy.client.process_message
 
     def interrupt_when_told(message, *rest):

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import PROGRAMS
 
 ROOT = Path(__file__).parents[1]
 FEATURES = ("checkpoint", "distributed", "optim", "speed", "tracking", "data")
@@ -47,9 +48,7 @@ def test_installed_elsewhere_it_runs_the_quickstart(tmp_path, source):
     shutil.rmtree(copy)
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    assert str(site) in run(
-        sys.executable, "-c", "from pl_train.config.files import recipes; print(recipes())", **elsewhere
-    )
+    assert str(site) in run(sys.executable, PROGRAMS / "print_recipes.py", **elsewhere)
     assert (site / "pl_train/py.typed").exists()
     short = ["--trainer.max_steps", 2, "--trainer.limit_val_batches", 1]
     assert "finished    2 steps" in run(site / "bin/pl-train", "fit", "--config", "quickstart", *short, **elsewhere)
@@ -69,5 +68,4 @@ def test_imports_point_down_and_nothing_imports_the_tasks():
 
 
 def test_heavy_dependencies_wait_for_their_key():
-    script = "import sys, pl_train.run; print([name for name in ('wandb', 'bitsandbytes', 'deepspeed') if name in sys.modules])"
-    assert run(sys.executable, "-c", script).strip() == "[]"
+    assert run(sys.executable, PROGRAMS / "heavy_imports.py").strip() == "[]"

@@ -167,10 +167,8 @@ def test_monitors(cli):
 
 
 def test_debug_is_short_has_no_workers_or_wandb_and_spoils_no_run(cli):
-    (cli.cwd / "solo.py").write_text(
-        "import toy, torch\nclass Net(toy.Net):\n  def on_train_start(self):\n    print('workers', self.trainer.train_dataloader.num_workers)"
-    )
-    write_config(cli.cwd, model={"class_path": "solo.Net"}, data={"workers": 2}, wandb={"mode": "offline"})
+    cli.add("reporting")
+    write_config(cli.cwd, model={"class_path": "reporting.Workers"}, data={"workers": 2}, wandb={"mode": "offline"})
     for _ in range(2):
         assert "workers 0" in cli(*FIT, "--run.debug", "true").ok().out
         assert summary(cli.cwd / "run")["step"] == 3 and len(column(cli.cwd / "run", "val_loss")) == 1
@@ -205,11 +203,11 @@ def test_the_users_loggers_and_checkpoints_work_beside_ours(cli):
 
 
 def test_running_out_of_memory_names_the_keys(cli):
-    (cli.cwd / "big.py").write_text(
-        "import toy, torch\nclass Net(toy.Net):\n  def training_step(self, batch): torch.empty(1 << 60, dtype=torch.uint8)"
+    cli.add("failing")
+    result = cli(
+        "fit", "--config", write_config(cli.cwd, model={"class_path": "failing.OutOfMemory"}), "--run.dir", "run"
     )
-    result = cli("fit", "--config", write_config(cli.cwd, model={"class_path": "big.Net"}), "--run.dir", "run")
-    assert result.status == 1 and "activation_checkpointing" in result.out and "big.py" in result.out
+    assert result.status == 1 and "activation_checkpointing" in result.out and "failing.py" in result.out
     assert summary(cli.cwd / "run")["status"] == "failed"
 
 

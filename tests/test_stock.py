@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import assert_same_weights, stock_weights, weights, write_config
+from helpers import PROGRAMS, assert_same_weights, stock_weights, weights, write_config
 
 STEP_LR = {"class_path": "torch.optim.lr_scheduler.StepLR", "init_args": {"step_size": 1, "gamma": 0.5}}
 CASES = {
@@ -64,12 +64,7 @@ def test_checkpoint_opens_where_pl_train_cannot_be_imported(cli):
         cli.cwd, model={"width": 64}, lr_scheduler="pl_train.WarmupCosine", bitsandbytes=True, ema=True
     )
     cli("fit", "--config", config, "--run.dir", "run").ok()
-    script = """
-import sys
-sys.modules["pl_train"] = sys.modules["bitsandbytes"] = None
-import toy
-print(toy.Net.load_from_checkpoint("run/checkpoints/last.ckpt", weights_only=True).head.weight.sum().item())
-"""
-    result = subprocess.run([sys.executable, "-c", script], cwd=cli.cwd, capture_output=True, text=True)
+    script = PROGRAMS / "load_without_pl_train.py"
+    result = subprocess.run([sys.executable, script], cwd=cli.cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert float(result.stdout) == weights(cli.cwd / "run")["head.weight"].sum().item()

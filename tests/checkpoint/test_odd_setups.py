@@ -3,53 +3,6 @@
 import pytest
 from helpers import assert_same_run, assert_same_weights, stock_weights, summary, weights, write_config
 
-ODD = """
-import torch, toy
-from lightning.pytorch.callbacks import BaseFinetuning
-from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader
-
-class OwnLoaders(toy.Net):
-    def train_dataloader(self):
-        return DataLoader(toy.Points(40, True), 4, shuffle=True)
-
-    def val_dataloader(self):
-        return [DataLoader(toy.Points(size), 4) for size in (5, 9)]
-
-    def validation_step(self, batch, batch_idx, dataloader_idx):
-        super().validation_step(batch)
-
-class Longest(toy.Data):
-    def train_dataloader(self):
-        return CombinedLoader([DataLoader(toy.Points(size, True), 4, shuffle=True) for size in (40, 12)], "max_size")
-
-class SkipsNone(toy.Net):
-    def training_step(self, batch):
-        loss = super().training_step([each for each in batch if each is not None])
-        return None if self.global_step % 7 == 6 else loss
-
-class Fetching(toy.Net):
-    def training_step(self, dataloader_iter):
-        toy.reach("step")
-        return self.loss(next(dataloader_iter)[0])[0]
-
-class Closure(toy.Net):
-    def configure_optimizers(self):
-        return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=1)
-
-class HeadFirst(toy.Net):
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam([each for each in self.parameters() if each.requires_grad], 0.01)
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)]
-
-class Thaw(BaseFinetuning):
-    def freeze_before_training(self, module):
-        self.freeze(module.blocks)
-
-    def finetune_function(self, module, epoch, optimizer):
-        if epoch == 1:
-            self.unfreeze_and_add_param_group(module.blocks, optimizer)
-"""
 SCHEDULE = {"class_path": "GradientAccumulationScheduler", "init_args": {"scheduling": {0: 3, 1: 2}}}
 CASES = {
     "the module's own loaders": {"model": {"class_path": "odd.OwnLoaders"}, "data": False},
@@ -70,7 +23,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_equal_to_stock_and_exact_after_kills(cli, case):
-    (cli.cwd / "odd.py").write_text(ODD)
+    cli.add("odd")
     config = write_config(cli.cwd, **CASES[case])
     cli("fit", "--config", config, "--run.dir", "whole").ok()
     assert_same_weights(weights(cli.cwd / "whole"), stock_weights(cli, config))
@@ -98,17 +51,7 @@ def test_fast_dev_run_does_not_pass_for_the_real_run(cli):
 
 @pytest.mark.parametrize("sharded_files", [False, True])
 def test_the_model_parallel_strategy_passes_through(cli, sharded_files):
-    (cli.cwd / "sharded.py").write_text(
-        """
-import toy
-from torch.distributed.fsdp import fully_shard
-
-class Net(toy.Net):
-    def configure_model(self):
-        for child in (self.embedding, self.encoder, *self.blocks, self.head):
-            fully_shard(child, mesh=self.device_mesh["data_parallel"])
-"""
-    )
+    cli.add("sharded")
     arguments = {"data_parallel_size": 2, "tensor_parallel_size": 1, "save_distributed_checkpoint": sharded_files}
     trainer = {"devices": 2, "strategy": {"class_path": "ModelParallelStrategy", "init_args": arguments}}
     fit = ["fit", "--config", write_config(cli.cwd, model={"class_path": "sharded.Net"}, trainer=trainer), "--run.dir"]
@@ -120,10 +63,8 @@ class Net(toy.Net):
 
 
 def test_a_number_that_the_module_never_changes_is_not_reported_as_lost(cli):
-    (cli.cwd / "stamped.py").write_text(
-        "import os, toy\nclass Net(toy.Net):\n  def __init__(self):\n    super().__init__()\n    self.pid = os.getpid()"
-    )
-    config = write_config(cli.cwd, model={"class_path": "stamped.Net"}, checkpoint={"every_steps": 1})
+    cli.add("stateful")
+    config = write_config(cli.cwd, model={"class_path": "stateful.Stamped"}, checkpoint={"every_steps": 1})
     assert cli("fit", "--config", config, "--run.dir", "run", env={"KILL": "step:4"}).status == -9
     out = cli("fit", "--config", config, "--run.dir", "run").ok().out
     assert "from step 3" in out and "bit-exact" not in out

@@ -169,10 +169,8 @@ def test_a_slow_replay_shows_progress_and_names_the_key(cli, monkeypatch):
 
 
 def test_state_outside_the_checkpoint_is_named(cli):
-    (cli.cwd / "counting.py").write_text(
-        "import toy\nclass Net(toy.Net):\n    seen = 0\n    def on_train_batch_end(self, *_):\n        self.seen += 1\n"
-    )
-    fit = ["fit", "--config", write_config(cli.cwd, model={"class_path": "counting.Net"}), "--run.dir", "run"]
+    cli.add("stateful")
+    fit = ["fit", "--config", write_config(cli.cwd, model={"class_path": "stateful.Counting"}), "--run.dir", "run"]
     cli(*fit, env={"KILL": "step:15"})
     assert "may not be bit-exact: the module changes self.seen" in cli(*fit).ok().out
 

@@ -236,30 +236,9 @@ def test_a_checkpoint_runs_no_code_unless_trusted(cli, finished, command):
     cli(*arguments, "--weights_only", "false").ok()
 
 
-RICH = """
-import dataclasses, enum, pathlib, collections, numpy, toy
-
-class Mode(enum.Enum):
-    FAST = 1
-
-@dataclasses.dataclass
-class Shape:
-    depth: int = 2
-    root: pathlib.Path = pathlib.Path("a")
-
-class Net(toy.Net):
-    def __init__(self, where: pathlib.Path = pathlib.Path("b"), mode: Mode = Mode.FAST, shape: Shape = Shape()):
-        super().__init__()
-        self.save_hyperparameters()
-        self.hparams.update(where=where, mode=mode, shape=shape)
-"""
-
-
 def test_our_checkpoints_open_whatever_the_hyperparameters_hold(cli):
-    (cli.cwd / "rich_model.py").write_text(
-        RICH.replace("@dataclasses.dataclass", "@dataclasses.dataclass(frozen=True)")
-    )
-    write_config(cli.cwd, model={"class_path": "rich_model.Net"})
+    cli.add("stateful")
+    write_config(cli.cwd, model={"class_path": "stateful.RichHyperparameters"})
     cli(*FIT, env={"KILL": "step:15"})
     cli(*FIT).ok()
     saved = checkpoint(cli.cwd / "run")["hyper_parameters"]
@@ -267,18 +246,8 @@ def test_our_checkpoints_open_whatever_the_hyperparameters_hold(cli):
 
 
 def test_plain_data_in_the_modules_own_state_resumes(cli):
-    (cli.cwd / "stateful.py").write_text(
-        RICH.split("@dataclasses")[0]
-        + """
-class Net(toy.Net):
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["own"] = [numpy.arange(3), numpy.float32(2), Mode.FAST, pathlib.Path("x"), collections.Counter("aa")]
-
-    def on_load_checkpoint(self, checkpoint):
-        print(checkpoint["own"])
-"""
-    )
-    write_config(cli.cwd, model={"class_path": "stateful.Net"})
+    cli.add("stateful")
+    write_config(cli.cwd, model={"class_path": "stateful.OwnEntry"})
     cli(*FIT, env={"KILL": "step:15"})
     assert (
         "[array([0, 1, 2]), np.float32(2.0), <Mode.FAST: 1>, PosixPath('x'), Counter({'a': 2})]" in cli(*FIT).ok().out

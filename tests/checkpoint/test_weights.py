@@ -102,9 +102,7 @@ def test_a_resume_wins_over_weights(cli, state):
 
 
 def test_export_writes_tied_weights_whole_and_overwrites_nothing_else(cli):
-    (cli.cwd / "tied.py").write_text(
-        "import toy\nclass Net(toy.Net):\n  def __init__(self):\n    super().__init__(64)\n    self.blocks[1][0].weight = self.blocks[0][0].weight"
-    )
+    cli.add("tied")
     config = write_config(
         cli.cwd, model={"class_path": "tied.Net"}, bitsandbytes=True, trainer={"devices": 2, "max_epochs": 1}
     )

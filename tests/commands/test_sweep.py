@@ -32,16 +32,10 @@ def test_each_point_is_the_run_that_fit_makes_and_a_second_sweep_adds_only_the_n
 
 
 def test_it_goes_on_after_an_exception_and_a_kill(cli):
-    (cli.cwd / "frail.py").write_text(
-        "import os, toy\n"
-        "class Net(toy.Net):\n"
-        "    def on_train_start(self):\n"
-        "        1 / (self.hparams.width - 1)\n"
-        "        if self.hparams.width == 2: os.kill(os.getpid(), 9)\n"
-    )
-    write_config(cli.cwd, model={"class_path": "frail.Net"}, trainer={"max_steps": 2})
+    cli.add("failing")
+    write_config(cli.cwd, model={"class_path": "failing.ByWidth"}, trainer={"max_steps": 2})
     result = cli(*SWEEP, "--grid", "model.width=1,2,3", "--run.dir", "all")
-    assert result.status == 1 and "frail.py" in result.out, result.out
+    assert result.status == 1 and "failing.py" in result.out, result.out
     assert "width=1 failed: ZeroDivisionError" in result.out and "2 of 3 points failed" in result.out
     assert "width=2 failed: The process was killed by SIGKILL" in result.out
     assert summary(cli.cwd / "all" / "width=3")["status"] == "finished"
@@ -51,15 +45,8 @@ def test_it_goes_on_after_an_exception_and_a_kill(cli):
     ("number", "send", "status"), [(signal.SIGINT, os.killpg, 130), (signal.SIGTERM, os.kill, 143)], ids=["^C", "kill"]
 )
 def test_a_signal_stops_it_all_and_the_same_command_resumes(cli, number, send, status):
-    (cli.cwd / "slow.py").write_text(
-        "import pathlib, time, toy\n"
-        "class Net(toy.Net):\n"
-        "    def on_train_batch_start(self, *_):\n"
-        "        if self.global_step >= 3 and pathlib.Path('slow').exists():\n"
-        "            pathlib.Path('reached').touch()\n"
-        "            time.sleep(0.5)\n"
-    )
-    write_config(cli.cwd, model={"class_path": "slow.Net"})
+    cli.add("failing")
+    write_config(cli.cwd, model={"class_path": "failing.Slow"})
     arguments = (*SWEEP, "--grid", "model.width=4,8", "--run.dir", "parts")
     (cli.cwd / "slow").touch()
     process = cli.start(*arguments)

@@ -6,26 +6,13 @@ from helpers import snapshot, write_config
 
 from pl_train import ConfigError, Run
 
-MODULE = """
-from typing import Any
-import lightning.pytorch as pl
-
-class A(pl.LightningModule):
-    def __init__(self, width: int = 1, rate: float = 0.5, name: str = "a", options: dict[str, Any] | None = None, sizes: list[int] = [1]):
-        super().__init__()
-
-class B(pl.LightningModule):
-    def __init__(self, width: int = 2, depth: int = 3):
-        super().__init__()
-"""
-
 
 @pytest.fixture
-def values(tmp_path, monkeypatch):
+def values(cli, tmp_path, monkeypatch):
     """The resolved config of some files, given as text, and flags."""
     from pl_train.config import flags
 
-    (tmp_path / "shapes.py").write_text(MODULE)
+    cli.add("shapes")
     monkeypatch.chdir(tmp_path)
 
     def resolve(*texts, line="", **named):
@@ -48,7 +35,8 @@ def test_mappings_merge_and_lists_replace(values):
 
 
 def test_a_changed_class_drops_the_old_arguments(values):
-    first = "model: {class_path: shapes.A, init_args: {width: 9}}\noptimizer: {class_path: torch.optim.SGD, init_args: {lr: 3}}"
+    first = "model: {class_path: shapes.A, init_args: {width: 9}}\n"
+    first += "optimizer: {class_path: torch.optim.SGD, init_args: {lr: 3}}"
     merged = values(first, "model: shapes.B\noptimizer: SGD")
     assert merged["model"]["init_args"] == {"width": 2, "depth": 3}
     assert merged["optimizer"]["init_args"]["lr"] == 3
@@ -92,7 +80,14 @@ def test_flags_as_lightning_cli_takes_them(values):
     assert merged["bitsandbytes"] == {"optimizer": None, "embedding": None, "linear": True}
 
 
-CLEAN = "# déjà vu\nmodel:\n  class_path: shapes.A\n  init_args:\n    rate: 0.001\n    name: '2026-01-02'\n    options: {eps: 0.00001}\n"
+CLEAN = """# déjà vu
+model:
+  class_path: shapes.A
+  init_args:
+    rate: 0.001
+    name: '2026-01-02'
+    options: {eps: 0.00001}
+"""
 
 
 @pytest.mark.parametrize(
@@ -196,17 +191,15 @@ def test_a_refused_command_writes_nothing(cli, flags, word):
 
 
 def test_the_old_package_is_refused_with_the_change_that_fixes_it(cli):
-    (cli.cwd / "old.py").write_text("import pytorch_lightning as pl\nclass Net(pl.LightningModule): ...")
-    cli("fit", "--model", "old.Net").refused("import lightning.pytorch as pl")
+    cli.add("old_package")
+    cli("fit", "--model", "old_package.Net").refused("import lightning.pytorch as pl")
 
 
-@pytest.mark.parametrize(
-    "source", ["import not_installed_anywhere", "import toy\nclass Net(toy.Net):\n  def __init__(self): int('x')"]
-)
-def test_an_exception_in_the_users_code_keeps_its_traceback(cli, source):
-    (cli.cwd / "broken.py").write_text(source)
-    result = cli("fit", "--model", "broken.Net")
-    assert result.status == 1 and 'broken.py", line' in result.out, result.out
+@pytest.mark.parametrize(("module", "name"), [("missing_import", "Net"), ("failing", "BadInit")])
+def test_an_exception_in_the_users_code_keeps_its_traceback(cli, module, name):
+    cli.add(module)
+    result = cli("fit", "--model", f"{module}.{name}")
+    assert result.status == 1 and f'{module}.py", line' in result.out, result.out
 
 
 def test_any_text_survives_config_yaml(values):
@@ -219,9 +212,8 @@ def test_any_text_survives_config_yaml(values):
     assert values(written)["run"]["tags"] == texts
 
 
-@pytest.mark.parametrize(("raised", "status"), [("KeyError", 1), ("pl_train.ConfigError", 2)])
+@pytest.mark.parametrize(("raised", "status"), [("KeyError", 1), ("ConfigError", 2)])
 def test_what_a_data_modules_constructor_raises_comes_through(cli, raised, status):
-    source = f"import toy, pl_train\nclass Data(toy.Data):\n  def __init__(self): raise {raised}('no corpus')"
-    (cli.cwd / "broken.py").write_text(source)
-    result = cli("fit", "--model", "toy.Net", "--data", "broken.Data")
+    cli.add("failing")
+    result = cli("fit", "--model", "toy.Net", "--data", f"failing.{raised}Data")
     assert result.status == status and "no corpus" in result.out and "Union" not in result.out, result.out

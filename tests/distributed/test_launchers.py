@@ -179,12 +179,11 @@ def test_a_rank_that_hangs_times_the_others_out(cli):
 
 
 def test_a_seed_for_each_rank(cli):
-    (cli.cwd / "drawing.py").write_text(
-        "import pathlib, random, torch, toy\nclass Net(toy.Net):\n  def on_train_start(self):\n"
-        "    pathlib.Path(f'rank{self.global_rank}').write_text(f'{self.head.bias.sum()} {torch.initial_seed()} {random.random()}')"
-    )
+    cli.add("reporting")
     write_config(
-        cli.cwd, model={"class_path": "drawing.Net"}, trainer={"devices": 2, "max_epochs": 1, "limit_val_batches": 0}
+        cli.cwd,
+        model={"class_path": "reporting.Seeds"},
+        trainer={"devices": 2, "max_epochs": 1, "limit_val_batches": 0},
     )
     cli(*FIT, "--distributed.seed_per_rank", env={"LOADS": "loads"}).ok()
     first, second = ((cli.cwd / f"rank{n}").read_text().split() for n in (0, 1))

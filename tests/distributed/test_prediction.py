@@ -11,33 +11,6 @@ from pl_train import ConfigError
 from pl_train.distributed.parts import split
 
 PREDICT = ["predict", "--config", "config.yaml", "--run.dir", "run"]
-LOADERS = """
-import toy
-from lightning.pytorch.callbacks import BasePredictionWriter
-from torch.utils.data import DataLoader, IterableDataset
-
-class Divided(IterableDataset):
-    def __init__(self, rank, ranks):
-        self.indices = [index for index in range(101) if index // 4 % ranks == rank]
-
-    def __iter__(self):
-        return (toy.sample(index, False) for index in self.indices)
-
-class Data(toy.Data):
-    def predict_dataloader(self):
-        points = toy.Points(101)
-        return {
-            "shuffled": lambda: DataLoader(points, 4, shuffle=True, drop_last=True, num_workers=1),
-            "batch sampler": lambda: DataLoader(points, batch_sampler=[list(range(n, 101, 9)) for n in reversed(range(9))]),
-            "stream": lambda: DataLoader(toy.Stream(101, False), 4),
-            "divided stream": lambda: DataLoader(Divided(self.trainer.global_rank, self.trainer.world_size), 4),
-        }[self.kind]()
-
-class Writer(BasePredictionWriter):
-    def write_on_batch_end(self, trainer, module, prediction, batch_indices, *_):
-        assert prediction["index"].tolist() == batch_indices
-        print("written")
-"""
 
 
 def lines(folder):
@@ -55,7 +28,7 @@ def alone(shared_cli):
 
 @pytest.fixture(autouse=True)
 def config(cli):
-    (cli.cwd / "loaders.py").write_text(LOADERS)
+    cli.add("loaders")
     write_config(cli.cwd, data={"val_size": 101})
 
 

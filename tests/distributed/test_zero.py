@@ -19,62 +19,6 @@ from pl_train.distributed.zero import ZeroSettings, check_zero
 from pl_train.distributed.zero.config import _TUNABLE
 from tests.helpers import assert_same_run, assert_same_weights, checkpoint, column, weights, write_config
 
-MODELS = '''
-import torch
-import toy
-from torch import nn
-
-
-class Net(toy.Net):
-    """Has tied, frozen and scalar parameters, BatchNorm, two groups and a schedule. No size divides by 2 or 3."""
-
-    def __init__(self, adam: bool = False, bad_steps: list[int] | None = None):
-        super().__init__(width=67, norm=True, bad_steps=bad_steps)
-        self.blocks[1][0].weight = self.blocks[0][0].weight
-        self.encoder[0].requires_grad_(False)
-        self.temperature = nn.Parameter(torch.tensor(0.5))
-        self.adam = adam
-
-    def forward(self, features, index):
-        return super().forward(features, index) * self.temperature
-
-    def configure_optimizers(self):
-        groups = [
-            {"params": [each for each in self.parameters() if each.ndim > 1], "weight_decay": 0.01},
-            {"params": [each for each in self.parameters() if each.ndim < 2], "lr": 0.01},
-        ]
-        optimizer = torch.optim.AdamW(groups, 0.002, eps=1e-4) if self.adam else torch.optim.SGD(groups, 0.1, 0.9)
-        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-
-class Restarting(Net):
-    def on_train_epoch_start(self):
-        """Makes a resume load the checkpoint once more, into the running engine."""
-        self.temperature.data.mul_(0.9)
-
-
-class Clamping(Net):
-    def on_train_batch_end(self, *_):
-        self.head.weight.data.clamp_(-0.05, 0.05)
-
-
-class Unfreezing(Net):
-    def on_train_epoch_start(self):
-        self.encoder[0].requires_grad_(self.current_epoch > 0)
-
-
-class Unused(Net):
-    def __init__(self):
-        super().__init__()
-        self.spare = nn.Linear(3, 3)
-
-
-class Clipping(Net):
-    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
-        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
-'''
-
 # Small enough that this model has several buckets and sub-groups, and that stage 3 really lets go of its layers.
 SMALL = {"reduce_bucket_size": 3000, "sub_group_size": 2000, "stage3_param_persistence_threshold": 10}
 SETUPS = {
@@ -88,11 +32,11 @@ SETUPS = {
 
 def configure(cli, name, zero=None, model="Net", args=None, trainer=None, tuning=None, **more):
     """A run of 2 epochs on 2 ranks. Each has 5 batches, so accumulating 3 leaves a short window."""
-    (cli.cwd / "models.py").write_text(MODELS)
+    cli.add("for_zero")
     if zero:
         more["zero"] = {"config": {"zero_optimization": SMALL, **(tuning or {})}, **SETUPS[zero]}
     trainer = {"devices": 2, "max_epochs": 2, "accumulate_grad_batches": 3, "log_every_n_steps": 1, **(trainer or {})}
-    spec = {"class_path": model if "." in model else f"models.{model}", "init_args": args or {}}
+    spec = {"class_path": model if "." in model else f"for_zero.{model}", "init_args": args or {}}
     return write_config(cli.cwd, f"{name}.yaml", spec, trainer=trainer, run={"dir": name}, **more)
 
 
@@ -308,7 +252,7 @@ def test_the_module_is_plain_and_whole_afterwards(cli, devices, interrupt):
 
     def session():
         sys.path.insert(0, ".")
-        from models import Net
+        from for_zero import Net
 
         model, fresh, linear = Net(), Net(), torch.nn.functional.linear
         run = Run(config, model=model)

@@ -10,64 +10,6 @@ from helpers import assert_same_weights, checkpoint, column, summary, weights, w
 from pl_train.cli import main
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
-MODELS = """
-import torch, toy
-from torch import nn
-from torch.nn import Embedding
-from torch.optim import Adam
-
-class Doubling(Embedding):
-    def forward(self, index):
-        return 2 * super().forward(index)
-
-class Tied(toy.Net):
-    def __init__(self, subclass: bool = False):
-        super().__init__(width=64)
-        self.extra = (Doubling if subclass else Embedding)(100, 64, padding_idx=3)
-
-    def configure_model(self):
-        self.late = Embedding(100, 64)
-        self.out = nn.Linear(64, 100, bias=False)
-        self.out.weight = self.late.weight
-
-    def forward(self, features, index):
-        return super().forward(features, index) + self.out(self.extra(index) + self.late(index))[:, :4] / 100
-
-    def on_train_end(self):
-        print("kinds", [type(each).__module__.split(".")[0] for each in (self.embedding, self.extra, self.late)])
-        print("tied", self.out.weight is self.late.weight)
-
-    def configure_optimizers(self):
-        rest = [each for name, each in self.named_parameters() if not name.startswith("blocks")]
-        optimizer = Adam([{"params": self.blocks.parameters(), "lr": 0.002, "betas": (0.8, 0.9)}, {"params": rest}], lr=0.01, weight_decay=0.1)
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
-
-class Loaded(toy.Net):
-    def __init__(self):
-        super().__init__()
-        self.load_state_dict(toy.Net().state_dict())
-
-class NoTable(toy.Net):
-    def __init__(self):
-        super().__init__()
-        del self.embedding
-
-class Plain(toy.Net):
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-
-class Hub(toy.Net):
-    def __init__(self):
-        super().__init__()
-        import transformers
-        self.gpt = transformers.AutoModelForCausalLM.from_pretrained("tiny")
-
-    def training_step(self, batch):
-        loss = self.gpt(batch[2][None], labels=batch[2][None]).loss
-        self.log("train_loss", loss)
-        self.log("dropout_is_on", float(self.gpt.training))
-        return loss
-"""
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -77,7 +19,7 @@ def imported():
 
 @pytest.fixture(autouse=True)
 def models(cli):
-    (cli.cwd / "models.py").write_text(MODELS)
+    cli.add("for_8bit")
 
 
 def state_widths(run, optimizer=0):
@@ -94,7 +36,7 @@ def state_widths(run, optimizer=0):
 def test_an_unmodified_module_keeps_all_but_the_width_of_its_state(cli, subclass):
     write_config(
         cli.cwd,
-        model={"class_path": "models.Tied", "init_args": {"subclass": subclass}},
+        model={"class_path": "for_8bit.Tied", "init_args": {"subclass": subclass}},
         trainer={"log_every_n_steps": 1},
     )
     out = cli(*FIT, "--bitsandbytes", "true").ok().out
@@ -102,7 +44,7 @@ def test_an_unmodified_module_keeps_all_but_the_width_of_its_state(cli, subclass
     run, plain = cli.cwd / "run", cli.cwd / "plain"
 
     assert (
-        f"kinds ['bitsandbytes', '{'models' if subclass else 'bitsandbytes'}', 'bitsandbytes']" in out
+        f"kinds ['bitsandbytes', '{'for_8bit' if subclass else 'bitsandbytes'}', 'bitsandbytes']" in out
         and "tied True" in out
     )
     assert "Adam -> Adam8bit, 3 embeddings with 32-bit state; saves 0.05 MB" in out and "Warning" not in out
@@ -138,7 +80,7 @@ def test_hugging_face_models(cli):
         vocab_size=64, n_positions=8, n_embd=64, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )
     transformers.GPT2LMHeadModel(config).save_pretrained(cli.cwd / "tiny")
-    write_config(cli.cwd, model={"class_path": "models.Hub"}, trainer={"max_steps": 2, "log_every_n_steps": 1})
+    write_config(cli.cwd, model={"class_path": "for_8bit.Hub"}, trainer={"max_steps": 2, "log_every_n_steps": 1})
     assert "3 embeddings" in cli(*FIT, "--bitsandbytes").ok().out
     cli(*FIT, "--run.dir", "plain").ok()
     assert column(cli.cwd / "run", "train_loss")[0] == column(cli.cwd / "plain", "train_loss")[0]
@@ -195,11 +137,11 @@ def test_a_run_validates_without_the_library_but_does_not_train(cli):
     ("changes", "words"),
     [
         ({"optimizer": "SGD", "bitsandbytes": True}, ["SGD", "Only Adam and AdamW"]),
-        ({"model": {"class_path": "models.Plain"}, "bitsandbytes": {"optimizer": True}}, ["SGD"]),
+        ({"model": {"class_path": "for_8bit.Plain"}, "bitsandbytes": {"optimizer": True}}, ["SGD"]),
         ({"optimizer": {"class_path": "Adam", "init_args": {"amsgrad": True}}, "bitsandbytes": True}, ["amsgrad"]),
-        ({"model": {"class_path": "models.NoTable"}, "bitsandbytes": {"embedding": True}}, ["no nn.Embedding"]),
+        ({"model": {"class_path": "for_8bit.NoTable"}, "bitsandbytes": {"embedding": True}}, ["no nn.Embedding"]),
         ({"bitsandbytes": {"linear": True}}, ["no frozen nn.Linear"]),
-        ({"model": {"class_path": "models.Loaded"}, "bitsandbytes": {"embedding": "stable"}}, ["pretrained"]),
+        ({"model": {"class_path": "for_8bit.Loaded"}, "bitsandbytes": {"embedding": "stable"}}, ["pretrained"]),
         ({"weights": {"path": "toy.py"}, "bitsandbytes": {"embedding": "stable"}}, ["pretrained"]),
     ],
     ids=lambda value: str(value)[:50],

@@ -6,17 +6,6 @@ SCALER = {
     "class_path": "lightning.pytorch.plugins.MixedPrecision",
     "init_args": {"precision": "16-mixed", "device": "cpu"},
 }
-ODD = """
-import toy
-
-class InfiniteLoss(toy.Net):
-    def training_step(self, batch):
-        return super().training_step(batch) + (float("inf") if (self.global_step, self.global_rank) == (2, 1) else 0)
-
-class Steep(toy.Net):
-    def training_step(self, batch):
-        return super().training_step(batch) * 1000
-"""
 
 
 def all_finite(run):
@@ -42,8 +31,8 @@ def test_a_bad_step_is_skipped_counted_and_reported(cli, trainer):
 
 
 def test_a_bad_loss_with_finite_gradients_is_skipped_on_all_ranks(cli):
-    (cli.cwd / "odd.py").write_text(ODD)
-    write_config(cli.cwd, model={"class_path": "odd.InfiniteLoss"}, trainer={"devices": 2, "max_steps": 3})
+    cli.add("overflowing")
+    write_config(cli.cwd, model={"class_path": "overflowing.InfiniteLoss"}, trainer={"devices": 2, "max_steps": 3})
     cli(*FIT).ok()
     assert checkpoint(cli.cwd / "run")["optimizer_states"][0]["state"][0]["step"] == 2
 
@@ -59,11 +48,11 @@ def test_too_many_in_a_row_end_the_run(cli, flags, count):
 
 
 def test_the_scalers_early_overflows_are_not_counted(cli):
-    (cli.cwd / "odd.py").write_text(ODD)
+    cli.add("overflowing")
     fused = {"class_path": "AdamW", "init_args": {"fused": True}}
     write_config(
         cli.cwd,
-        model={"class_path": "odd.Steep"},
+        model={"class_path": "overflowing.Steep"},
         optimizer=fused,
         trainer={"plugins": [SCALER], "gradient_clip_val": 1},
     )

@@ -85,26 +85,8 @@ def test_torch_schedulers_on_the_modules_own_optimizer(cli, model, scheduler, ex
     assert rates(cli.cwd / "run") == pytest.approx([0.01 * factor for factor in expected])
 
 
-OWN = """
-import torch, toy, pl_train
-
-class Scheduled(toy.Net):
-    def configure_optimizers(self):
-        optimizer = super().configure_optimizers()
-        return [optimizer], [pl_train.WarmupLinear(optimizer, warmup_steps=2)]
-
-class Late(toy.Net):
-    def configure_model(self):
-        self.head = torch.nn.Linear(16, 4)
-        self.late = torch.nn.Parameter(torch.ones(()))
-
-    def forward(self, *batch):
-        return super().forward(*batch) * self.late
-"""
-
-
 def test_the_modules_own_warmup_steps_with_the_optimizer_and_yields_to_the_configs(cli):
-    (cli.cwd / "own.py").write_text(OWN)
+    cli.add("own")
     write_config(cli.cwd, model={"class_path": "own.Scheduled"}, trainer={"max_steps": 4})
     cli(*FIT).ok()
     assert rates(cli.cwd / "run") == pytest.approx([0.005, 0.01, 0.01, 0.005])
@@ -113,7 +95,7 @@ def test_the_modules_own_warmup_steps_with_the_optimizer_and_yields_to_the_confi
 
 
 def test_a_yaml_optimizer_trains_what_configure_model_makes(cli):
-    (cli.cwd / "own.py").write_text(OWN)
+    cli.add("own")
     write_config(cli.cwd, model={"class_path": "own.Late"}, optimizer="Adam", trainer={"max_steps": 2})
     cli(*FIT).ok()
     assert checkpoint(cli.cwd / "run")["state_dict"]["late"] != 1

@@ -126,7 +126,8 @@ def test_a_run_with_no_record_of_what_was_compiled_goes_on_with_its_children(sha
 
 
 NARROWED = {
-    "global_step": "2 only the module's children are compiled, as training_step cannot be: the step reads the trainer's",
+    "global_step": "2 only the module's children are compiled, as training_step cannot be: "
+    "the step reads the trainer's",
     "batch_idx": "3 only the module's children are compiled, as training_step cannot be: the step uses `batch_idx`",
     "branch": "2 only the module's children are compiled, as training_step cannot be: torch could not compile",
     "metric": "2 only the module's children are compiled, as training_step cannot be: the step feeds a torchmetrics",

@@ -7,6 +7,7 @@ import sys
 import matplotlib
 import numpy as np
 import pytest
+from helpers import PROGRAMS
 
 from pl_train.errors import ConfigError
 from pl_train.tracking.curves import curves_of, parse, plot, read_metrics, sample_lines
@@ -118,14 +119,8 @@ def test_the_figure_says_what_it_does_not_show():
 
 
 def test_a_notebook_shows_the_figure_without_pyplot():
-    code = """
-import sys
-from IPython.core.formatters import DisplayFormatter
-from pl_train.tracking.curves import plot
-assert "image/png" in DisplayFormatter().format(plot([{"step": 0, "a": 1}]))[0]
-assert "matplotlib.pyplot" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
+    script = PROGRAMS / "plot_without_pyplot.py"
+    subprocess.run([sys.executable, script], check=True)
 
 
 def test_missing_matplotlib_names_the_extra(monkeypatch):

@@ -10,6 +10,7 @@ import matplotlib
 import pytest
 import yaml
 from filelock import FileLock
+from helpers import PROGRAMS
 
 from pl_train.errors import ConfigError
 from pl_train.tracking import survey
@@ -191,14 +192,9 @@ def test_users_text_stays_text_in_the_terminal(tmp_path, capsys, monkeypatch):
 
 def test_it_needs_neither_torch_nor_a_unicode_terminal(tmp_path):
     make_run(tmp_path / "caf\xe9")
-    code = """
-import pathlib, sys
-from pl_train.tracking.report import report
-report([pathlib.Path(sys.argv[1])], pathlib.Path(sys.argv[1], "page.html"))
-assert not {"torch", "lightning", "matplotlib.pyplot"} & set(sys.modules)
-"""
+    script = PROGRAMS / "report_without_torch.py"
     env = os.environ | {"PYTHONIOENCODING": "ascii"}
-    assert r"caf\xe9" in subprocess.check_output([sys.executable, "-c", code, tmp_path], env=env, text=True)
+    assert r"caf\xe9" in subprocess.check_output([sys.executable, script, tmp_path], env=env, text=True)
 
 
 def test_bad_input_is_refused_and_nothing_is_written(tmp_path, capsys, monkeypatch):
@@ -243,28 +239,6 @@ def test_the_page_names_the_metrics_that_it_has_no_room_for(tmp_path, monkeypatc
     assert "Not drawn: lr, time/step." in page
 
 
-# The page admits no script but its own, so it is driven from a frame around it.
-DRIVER = """<body><iframe src="page.html" width="1200" height="800"></iframe><script>
-onload = () => {
-  const page = frames[0].document, all = selector => [...page.querySelectorAll(selector)];
-  const texts = selector => all(selector).map(item => item.textContent);
-  const lines = () => all("figure:first-child g[data-run]").filter(line => line.getBoundingClientRect().width > 200);
-  const names = lines => lines.map(line => line.querySelector("title").textContent).sort();
-  const seen = {headings: texts("th"), cells: texts("td"), captions: texts("figcaption"), drawn: names(lines())};
-  seen.foreign = all("img, link, [src]").length + all("script").length - 1;
-  all("tbody td")[0].dispatchEvent(new MouseEvent("mouseover", {bubbles: true}));
-  seen.picked = names(lines().filter(line => frames[0].getComputedStyle(line).opacity === "1"));
-  all("th button")[2].click();
-  seen.sorted = texts("td:nth-child(3)");
-  all("tbody input")[0].click();
-  seen.unticked = names(lines());
-  all("th input")[0].click();
-  seen.cleared = names(lines());
-  document.body.textContent = JSON.stringify(seen);
-};
-</script>"""
-
-
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_works_in_a_browser(tmp_path):
     odd = "\"'><img src=x>"
@@ -272,7 +246,7 @@ def test_the_page_works_in_a_browser(tmp_path):
     make_run(tmp_path / odd, value=0.2, metric=AWKWARD, step=900, status=odd)
     make_run(tmp_path / "worst", value=0.3, metric=AWKWARD, step=20_000)
     report([tmp_path], tmp_path / "page.html")
-    (tmp_path / "driver.html").write_text(DRIVER)
+    shutil.copy(PROGRAMS / "report_driver.html", tmp_path / "driver.html")
 
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --allow-file-access-from-files --enable-logging=stderr --dump-dom"

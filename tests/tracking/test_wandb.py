@@ -92,37 +92,17 @@ def test_a_server_that_cannot_be_reached_leaves_the_run_offline(cli, home):
 
 
 def test_a_failure_in_mid_run_costs_no_training(cli, home):
-    (cli.cwd / "sabotage.py").write_text(
-        """
-import os, pathlib, toy
-
-class Net(toy.Net):
-    def on_train_epoch_start(self):
-        if self.current_epoch == 1:
-            # The only child of this process is wandb's service.
-            (service,) = pathlib.Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-            os.kill(int(service), 9)
-"""
+    cli.add("failing")
+    write_config(
+        cli.cwd, model={"class_path": "failing.KillsWandb"}, wandb={"mode": "offline"}, trainer={"max_epochs": 6}
     )
-    write_config(cli.cwd, model={"class_path": "sabotage.Net"}, wandb={"mode": "offline"}, trainer={"max_epochs": 6})
     out = cli(*FIT, env=home).ok().out
     assert summary(cli.cwd / "run")["step"] == 60 and len(column(cli.cwd / "run", "val_loss")) == 6
     assert "Traceback" not in out, out
 
 
 def test_a_secret_is_written_nowhere(cli, home):
-    (cli.cwd / "private.py").write_text(
-        """
-import toy
-
-class Net(toy.Net):
-    def __init__(self, token: str, url: str, plain: str):
-        super().__init__()
-        self.save_hyperparameters()
-        assert self.hparams.token == "hunter2-" + "hunter2" and url.endswith(token)
-        print("logging in with", token)
-"""
-    )
+    cli.add("reporting")
     arguments = {
         "token": "${oc.env:HF_TOKEN}",
         "url": "db://me:${model.init_args.token}",
@@ -131,7 +111,7 @@ class Net(toy.Net):
     logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "run/csv"}}
     write_config(
         cli.cwd,
-        model={"class_path": "private.Net", "init_args": arguments},
+        model={"class_path": "reporting.Secret", "init_args": arguments},
         wandb=True,
         trainer={"logger": logger, "max_epochs": 1},
     )

@@ -1,0 +1,3 @@
+from pl_train.config.files import recipes
+
+print(recipes())
