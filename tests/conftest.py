@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import remarks
 
 import pl_train
 from pl_train.cli import main
@@ -33,6 +34,16 @@ class Result:
 
     def ok(self):
         assert self.status == 0, self.out
+        return self
+
+    def quiet(self):
+        """Exit status 0, and no output but the summaries and the progress."""
+        assert remarks(self.ok().out) == [], self.out
+        return self
+
+    def killed(self):
+        """The run got as far as its KILL. Otherwise, the test that resumes it would prove nothing."""
+        assert self.status == -signal.SIGKILL, self.out
         return self
 
     def refused(self, *words):

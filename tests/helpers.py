@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -6,6 +7,23 @@ import torch
 import yaml
 
 PROGRAMS = Path(__file__).with_name("programs")  # scripts and notebook cells
+# The labels in the first column of a command's opening and closing summaries.
+LABELS = (
+    *("run", "to resume", "resuming", "devices", "precision", "model", "batch", "length", "optimizer", "groups"),
+    *("weights", "train mode", "8-bit", "zero", "ema", "wandb", "speed", "recomputed", "micro-batch", "MFU"),
+    *("untried", "debug", "checkpoints", "finished", "skipped", "advice", "best", "next", "saved"),
+)
+SUMMARY_ROW = re.compile(rf"^({'|'.join(f'{label:<12}' for label in LABELS)}).*\n( {{12}}.*\n)*", re.MULTILINE)
+PROGRESS_LINE = re.compile(r"^step \d+(/\d+)?  epoch \d+.*\n", re.MULTILINE)
+
+
+def remarks(out):
+    """The lines of a command's output besides its summaries and its progress: notices, warnings and errors.
+
+    To show that a command does not say something, compare this with the exact list. A check that some wording is absent
+    passes forever once the message is reworded.
+    """
+    return PROGRESS_LINE.sub("", SUMMARY_ROW.sub("", out)).splitlines()
 
 
 def write_config(folder, name="config.yaml", model=None, data=None, trainer=None, **more):

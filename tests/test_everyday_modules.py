@@ -32,10 +32,10 @@ def test_it_trains(cli, name):
 )
 def test_it_resumes_exactly_from_its_directory(cli, name, more):
     configure(cli, name, checkpoint={"every_steps": 1}, **more)
-    assert "serialize" not in cli(*FIT, "--run.dir", "whole").ok().out
-    cli(*FIT, env={"KILL": "validation:1"})
-    cli("fit", "--config", "run", env={"KILL": "step:4"})
-    assert "bit-exact" not in cli(*FIT).ok().out
+    cli(*FIT, "--run.dir", "whole").quiet()
+    cli(*FIT, env={"KILL": "validation:1"}).killed()
+    cli("fit", "--config", "run", env={"KILL": "step:4"}).killed()
+    cli(*FIT).quiet()
     assert_same_run(cli.cwd / "run", cli.cwd / "whole")
     assert summary(cli.cwd / "run")["best"]
 
@@ -61,7 +61,7 @@ def test_the_result_of_stochastic_weight_averaging_is_kept(cli):
 def test_a_changed_patience_applies(cli):
     early = {"class_path": "EarlyStopping", "init_args": {"monitor": "val_loss", "patience": 1, "min_delta": 9}}
     write_config(cli.cwd, trainer={"callbacks": [early], "max_epochs": 4})
-    cli(*FIT, env={"KILL": "step:15"})
+    cli(*FIT, env={"KILL": "step:15"}).killed()
     cli(*FIT, "--trainer.callbacks.patience", 50, "--run.accept_changes").ok()
     assert summary(cli.cwd / "run")["step"] == 40
 

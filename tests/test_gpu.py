@@ -14,7 +14,7 @@ def test_cuda_learns_and_resumes_exactly(cli, precision, eight_bit):
     assert "1 x cuda" in cli(*FIT, "whole").ok().out
     losses = column(cli.cwd / "whole", "val_loss")
     assert losses[-1] < losses[0] and summary(cli.cwd / "whole")["skipped_steps"] == 0
-    cli(*FIT, "killed", env={"KILL": "step:15"})
+    cli(*FIT, "killed", env={"KILL": "step:15"}).killed()
     cli(*FIT, "killed").ok()
     assert_same_run(cli.cwd / "killed", cli.cwd / "whole")
 

@@ -19,6 +19,7 @@ from helpers import (
     assert_same_weights,
     checkpoint,
     column,
+    remarks,
     rows,
     snapshot,
     summary,
@@ -78,8 +79,9 @@ def test_a_terminal_gets_a_bar_that_stays_out_of_the_log(cli):
     write_config(cli.cwd, trainer={"max_epochs": 1})
     leader, follower = pty.openpty()
     cli.fork(on_a_terminal, env={"COLUMNS": 120}).wait().ok()
-    assert b"\r[==" in os.read(leader, 100_000)
-    assert "[==" not in (cli.cwd / "run/train.log").read_text()
+    bar = "[=="
+    assert f"\r{bar}".encode() in os.read(leader, 100_000)
+    assert bar not in (cli.cwd / "run/train.log").read_text()
 
 
 def test_config_yaml_runs_again_as_it_is(cli, fitted, run):
@@ -118,7 +120,7 @@ def test_a_checkpoint_never_overrides_the_config(cli, run):
 
 def test_without_run_dir_each_command_is_a_new_run_that_says_how_to_resume(cli):
     config = write_config(cli.cwd, trainer={"default_root_dir": "root"}, run={"name": "demo"})
-    out = cli("fit", "--config", config, env={"KILL": "step:15"}).out
+    out = cli("fit", "--config", config, env={"KILL": "step:15"}).killed().out
     cli("fit", "--config", config, "--trainer.max_steps", 1).ok()
     first, _ = sorted(cli.cwd.glob("root/runs/demo/*"))
     resume = next(line for line in out.splitlines() if line.startswith("to resume")).split()[3:]
@@ -184,6 +186,13 @@ def test_quiet_writes_to_the_log_alone(cli):
     write_config(cli.cwd, trainer={"devices": 2})
     assert cli(*FIT, "--run.quiet", "true").ok().out == ""
     assert "finished    15 steps" in (cli.cwd / "run/train.log").read_text()
+
+
+def test_a_warning_from_the_users_code_is_shown(cli):
+    """Which also shows that the tests that expect no warning would see one."""
+    cli.add("reporting")
+    write_config(cli.cwd, model={"class_path": "reporting.Warns"}, trainer={"max_steps": 1})
+    assert "UserWarning: the user's own" in remarks(cli(*FIT).ok().out)[0]
 
 
 def test_the_users_loggers_and_checkpoints_work_beside_ours(cli):

@@ -1,7 +1,7 @@
 """Less usual parts of Lightning equal stock, and resume exactly."""
 
 import pytest
-from helpers import assert_same_run, assert_same_weights, stock_weights, summary, weights, write_config
+from helpers import assert_same_run, assert_same_weights, remarks, stock_weights, summary, weights, write_config
 
 SCHEDULE = {"class_path": "GradientAccumulationScheduler", "init_args": {"scheduling": {0: 3, 1: 2}}}
 CASES = {
@@ -25,12 +25,12 @@ CASES = {
 def test_equal_to_stock_and_exact_after_kills(cli, case):
     cli.add("odd")
     config = write_config(cli.cwd, **CASES[case])
-    cli("fit", "--config", config, "--run.dir", "whole").ok()
+    whole = cli("fit", "--config", config, "--run.dir", "whole").ok()
     assert_same_weights(weights(cli.cwd / "whole"), stock_weights(cli, config))
 
     fit = ["fit", "--config", config, "--run.dir", "killed", "--checkpoint.every_steps", 1]
     assert [cli(*fit, env={"KILL": kill}).status for kill in ("step:8", "step:8", "step:9")] == [-9] * 3
-    assert "bit-exact" not in cli(*fit).ok().out
+    assert set(remarks(cli(*fit).ok().out)) <= set(remarks(whole.out))  # some of these make Lightning warn
     assert_same_run(cli.cwd / "killed", cli.cwd / "whole")
 
 
@@ -56,7 +56,7 @@ def test_the_model_parallel_strategy_passes_through(cli, sharded_files):
     trainer = {"devices": 2, "strategy": {"class_path": "ModelParallelStrategy", "init_args": arguments}}
     fit = ["fit", "--config", write_config(cli.cwd, model={"class_path": "sharded.Net"}, trainer=trainer), "--run.dir"]
     cli(*fit, "whole").ok()
-    cli(*fit, "killed", env={"KILL": "step:8"})
+    cli(*fit, "killed", env={"KILL": "step:8"}).killed()
     assert "from step 5" in cli(*fit, "killed").ok().out
     assert summary(cli.cwd / "killed")["best"] == summary(cli.cwd / "whole")["best"]
     assert f"{summary(cli.cwd / 'whole')['best']['value']:.6g}" in cli("validate", "--config", "whole").ok().out
@@ -66,5 +66,4 @@ def test_a_number_that_the_module_never_changes_is_not_reported_as_lost(cli):
     cli.add("stateful")
     config = write_config(cli.cwd, model={"class_path": "stateful.Stamped"}, checkpoint={"every_steps": 1})
     assert cli("fit", "--config", config, "--run.dir", "run", env={"KILL": "step:4"}).status == -9
-    out = cli("fit", "--config", config, "--run.dir", "run").ok().out
-    assert "from step 3" in out and "bit-exact" not in out
+    assert "from step 3" in cli("fit", "--config", config, "--run.dir", "run").quiet().out

@@ -4,7 +4,7 @@ import random
 import signal
 
 import pytest
-from helpers import assert_same_run, column, rows, summary, write_config
+from helpers import assert_same_run, column, remarks, rows, summary, write_config
 
 PLATEAU = {
     "class_path": "lightning.pytorch.cli.ReduceLROnPlateau",
@@ -71,22 +71,25 @@ KILLS = ["step:6", "validation:2", "step:5", "save:3", "epoch_end:1", "step:8", 
 
 
 def kill_and_finish(cli, arguments, kills):
-    statuses = [cli(*arguments, env={"KILL": kill}).status for kill in kills]
+    """What all the starts printed, up to the one that finished the run."""
+    results = [cli(*arguments, env={"KILL": kill}) for kill in kills]
+    statuses = [result.status for result in results]
     assert set(statuses) <= {0, -signal.SIGKILL}, cli(*arguments).out
     assert -signal.SIGKILL in statuses
-    return cli(*arguments).ok()
+    results.append(cli(*arguments).ok())
+    return "".join(result.out for result in results[: [*statuses, 0].index(0) + 1])
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_many_kills_change_nothing(cli, case):
     fit = ["fit", "--config", write_config(cli.cwd, **CASES[case])]
-    cli(*fit, "--run.dir", "whole").ok()
-    kill_and_finish(cli, [*fit, "--run.dir", "killed", "--checkpoint.every_steps", 1], KILLS)
+    whole = cli(*fit, "--run.dir", "whole").ok()
+    out = kill_and_finish(cli, [*fit, "--run.dir", "killed", "--checkpoint.every_steps", 1], KILLS)
 
     assert_same_run(cli.cwd / "killed", cli.cwd / "whole")
     log = (cli.cwd / "killed/train.log").read_text()
     assert log.count("resuming ") >= 4
-    assert "bit-exact" not in log
+    assert set(remarks(out)) <= set(remarks(whole.out))  # some of these make Lightning warn
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -134,7 +137,7 @@ def test_a_raised_limit_continues_as_if_it_had_always_stood(cli, limit, short, l
 def test_consumed_batches_are_not_loaded_again(cli, data, most_loaded_again):
     config = write_config(cli.cwd, data={"size": 400, **data}, trainer={"max_epochs": 2, "limit_val_batches": 0})
     fit = ["fit", "--config", config, "--run.dir", "run", "--checkpoint.every_steps", 190]
-    cli(*fit, env={"KILL": "step:191"})
+    cli(*fit, env={"KILL": "step:191"}).killed()
     cli(*fit, env={"LOADS": "loads"}).ok()
     assert 40 <= len((cli.cwd / "loads").read_text().split()) <= 40 + most_loaded_again
 
@@ -144,7 +147,7 @@ def test_a_stream_can_resume_without_replay_and_says_so(cli):
         cli.cwd, data={"size": 400, "kind": "stream"}, trainer={"max_steps": 92, "limit_val_batches": 0}
     )
     fit = ["fit", "--config", config, "--run.dir", "run", "--checkpoint.every_steps", 90]
-    cli(*fit, env={"KILL": "step:91"})
+    cli(*fit, env={"KILL": "step:91"}).killed()
     assert (
         "may not be bit-exact: checkpoint.replay"
         in cli(*fit, "--checkpoint.replay", "false", env={"LOADS": "loads"}).ok().out
@@ -164,15 +167,16 @@ def test_a_slow_replay_shows_progress_and_names_the_key(cli, monkeypatch):
         "--checkpoint.every_steps",
         1,
     ]
-    cli(*fit, env={"KILL": "step:5"})
+    cli(*fit, env={"KILL": "step:5"}).killed()
     assert "2 to go. `--checkpoint.replay false`" in cli(*fit).ok().out
 
 
 def test_state_outside_the_checkpoint_is_named(cli):
     cli.add("stateful")
     fit = ["fit", "--config", write_config(cli.cwd, model={"class_path": "stateful.Counting"}), "--run.dir", "run"]
-    cli(*fit, env={"KILL": "step:15"})
-    assert "may not be bit-exact: the module changes self.seen" in cli(*fit).ok().out
+    cli(*fit, env={"KILL": "step:15"}).killed()
+    (remark,) = remarks(cli(*fit).ok().out)
+    assert "may not be bit-exact: the module changes self.seen" in remark
 
 
 def test_a_random_seed_is_drawn_once_and_kept(cli):
@@ -205,7 +209,7 @@ def test_another_number_of_ranks_goes_on_from_the_same_place(cli, before, after,
 def test_a_torn_line_of_metrics_is_harmless(cli):
     fit = ["fit", "--config", write_config(cli.cwd)]
     cli(*fit, "--run.dir", "whole").ok()
-    cli(*fit, "--run.dir", "torn", env={"KILL": "step:15"})
+    cli(*fit, "--run.dir", "torn", env={"KILL": "step:15"}).killed()
     with (cli.cwd / "torn/metrics.jsonl").open("a") as file:
         file.write('{"step": 15, "ep')
     cli(*fit, "--run.dir", "torn").ok()

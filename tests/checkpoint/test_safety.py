@@ -91,7 +91,7 @@ def test_an_interrupt_returns_to_python_and_fit_carries_on(cli, whole):
 
 def test_saves_by_time(cli):
     write_config(cli.cwd, checkpoint={"every_minutes": 1e-9})
-    cli(*FIT, env={"KILL": "step:5"})
+    cli(*FIT, env={"KILL": "step:5"}).killed()
     assert checkpoint(cli.cwd / "run")["global_step"] == 4
 
 
@@ -239,7 +239,7 @@ def test_a_checkpoint_runs_no_code_unless_trusted(cli, finished, command):
 def test_our_checkpoints_open_whatever_the_hyperparameters_hold(cli):
     cli.add("stateful")
     write_config(cli.cwd, model={"class_path": "stateful.RichHyperparameters"})
-    cli(*FIT, env={"KILL": "step:15"})
+    cli(*FIT, env={"KILL": "step:15"}).killed()
     cli(*FIT).ok()
     saved = checkpoint(cli.cwd / "run")["hyper_parameters"]
     assert (saved["where"], saved["mode"], saved["shape"]) == ("b", "FAST", {"depth": 2, "root": "a"})
@@ -248,7 +248,7 @@ def test_our_checkpoints_open_whatever_the_hyperparameters_hold(cli):
 def test_plain_data_in_the_modules_own_state_resumes(cli):
     cli.add("stateful")
     write_config(cli.cwd, model={"class_path": "stateful.OwnEntry"})
-    cli(*FIT, env={"KILL": "step:15"})
+    cli(*FIT, env={"KILL": "step:15"}).killed()
     assert (
         "[array([0, 1, 2]), np.float32(2.0), <Mode.FAST: 1>, PosixPath('x'), Counter({'a': 2})]" in cli(*FIT).ok().out
     )
@@ -268,7 +268,7 @@ def test_a_newer_format_is_refused(cli, finished):
 
 def test_ckpt_path_starts_a_new_run_once_and_then_the_run_resumes_itself(cli, finished):
     branch = [*FIT, "--run.dir", "branch", "--ckpt_path", "run/checkpoints/previous.ckpt", "--trainer.max_epochs", 4]
-    assert "from step 20" in cli(*branch, env={"KILL": "step:15"}).out
+    assert "from step 20" in cli(*branch, env={"KILL": "step:15"}).killed().out
     assert "from step 30, branch/" in cli(*branch).ok().out
     assert "branch/checkpoints/best.ckpt" in cli("validate", "--config", "branch").ok().out
     cli(*FIT, "--ckpt_path", "branch/checkpoints/last.ckpt").refused("has checkpoints of its own")

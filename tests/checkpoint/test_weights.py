@@ -95,7 +95,7 @@ def test_a_file_that_is_no_weights_is_refused(cli, name):
 def test_a_resume_wins_over_weights(cli, state):
     fit = ["fit", "--config", "config.yaml", "--weights.path", "first", "--run.dir"]
     cli(*fit, "whole").ok()
-    cli(*fit, "run", env={"KILL": "step:15"})
+    cli(*fit, "run", env={"KILL": "step:15"}).killed()
     shutil.rmtree(cli.cwd / "first")
     cli(*fit, "run").ok()
     assert_same_weights(weights(cli.cwd / "run"), weights(cli.cwd / "whole"))

@@ -12,6 +12,7 @@ from helpers import snapshot, write_config
 from pl_train.cli import main
 from pl_train.commands import estimate
 
+LIBRARIES_LITTER = ("torchinductor_", "pymp-", "wandb")
 ONLY_FIT = {"limit_val_batches": 0, "limit_test_batches": 0, "limit_predict_batches": 0, "max_steps": 8}
 
 
@@ -29,7 +30,7 @@ def check(cli, tmp_path_factory):
         before = snapshot(cli.cwd), set(cli.cwd.rglob("*"))
         result = cli.fork(command, env={"TMPDIR": scratch, **env}).wait()
         assert (snapshot(cli.cwd), set(cli.cwd.rglob("*"))) == before
-        assert not list(scratch.glob("pl-train*"))
+        assert [path.name for path in scratch.iterdir() if not path.name.startswith(LIBRARIES_LITTER)] == []
         return result
 
     return run
@@ -77,7 +78,8 @@ def test_each_fault_is_found_beside_the_others(cli, check):
     assert set(found) == {"monitor", "loss", "gradients", "test"}
     assert "Did you mean 'val_loss'?" in found["monitor"] and "not finite at step 2." in found["loss"]
     assert "none for spare.bias, spare.weight." in found["gradients"] and "some steps for odd." in found["gradients"]
-    assert "flawed.py" in found["test"] and "TypeError" in found["test"] and "lightning" not in found["test"]
+    assert set(re.findall(r"\w+\.py", found["test"])) == {"flawed.py"}  # no frame of a library's
+    assert "TypeError" in found["test"] and "lightning" not in found["test"]
 
 
 def test_unused_parameters_are_no_fault_where_ddp_looks_for_them(cli, check):
@@ -111,7 +113,8 @@ def test_a_lost_attribute_that_changes_nothing_is_only_a_note(cli, check):
     write_config(cli.cwd, model={"class_path": "flawed.Counting", "init_args": {"matters": False}}, trainer=ONLY_FIT)
     result = check().ok()
     assert findings(result, "note")["resume"].startswith("self.seen is not restored")
-    assert "no best.ckpt" in findings(result, "note")["monitor"] and "validate" not in findings(result, "ok")
+    assert "no best.ckpt" in findings(result, "note")["monitor"]
+    assert list(findings(result, "ok")) == ["fit", "loss", "gradients", "checkpoint", "resume"]
 
 
 def test_a_loss_that_is_never_finite(cli, check):

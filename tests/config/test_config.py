@@ -216,4 +216,9 @@ def test_any_text_survives_config_yaml(values):
 def test_what_a_data_modules_constructor_raises_comes_through(cli, raised, status):
     cli.add("failing")
     result = cli("fit", "--model", "toy.Net", "--data", f"failing.{raised}Data")
-    assert result.status == status and "no corpus" in result.out and "Union" not in result.out, result.out
+    assert result.status == status, result.out
+    # Besides the frames of one traceback there is the message alone, with none of the parser's around it.
+    said = [line for line in result.out.splitlines() if not line.startswith(" ")]
+    assert said == (
+        ["Traceback (most recent call last):", "KeyError: 'no corpus'"] if status == 1 else ["pl-train: no corpus"]
+    )

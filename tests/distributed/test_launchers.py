@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, assert_same_weights, column, summary, weights, write_config
+from helpers import assert_same_run, assert_same_weights, column, remarks, summary, weights, write_config
 
 FIT = ["fit", "--config", "config.yaml"]
 DATA = {"size": 80}
@@ -47,7 +47,7 @@ def test_two_torchrun_agents_as_two_nodes(cli, self_launched):
     options = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     agents = [launcher(cli, "torch.distributed.run", *options, "--node-rank", node) for node in (0, 1)]
     first, second = (agent.wait().ok().out for agent in agents)
-    assert "2 x cpu on 2 nodes" in first and "finished" not in second
+    assert "2 x cpu on 2 nodes" in first and second == ""
     assert_same_run(the_only_run(cli), self_launched)
 
 
@@ -165,7 +165,12 @@ def test_when_a_rank_dies_its_error_is_shown_and_nothing_is_left(cli, how, rank,
     job = cli.start(*FIT, env={"KILL": "step:2", "SIGNAL": how, "KILL_RANK": rank, "KILL_ALONE": 1})
     result = job.wait()
     assert result.status == (1 if said else -9) and said in result.out, result.out
-    assert result.out.count("Traceback") == (how == "raise") and "peer" not in result.out, result.out
+    assert result.out.count("Traceback") == (how == "raise"), result.out
+    # The other ranks do not add that they have lost their peer.
+    *before, last = remarks(result.out) or [""]
+    unindented = [line for line in before if not line.startswith(" ")]
+    assert said in last and len(unindented) == (how == "raise") * (1 + bool(rank)), result.out  # "Traceback", the rank
+    assert "peer" not in result.out and bool(last) == bool(said), result.out
     deadline = time.monotonic() + 60
     while not is_gone(job.pid):
         assert time.monotonic() < deadline

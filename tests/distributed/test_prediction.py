@@ -44,7 +44,7 @@ def test_ranks_and_a_kill_give_the_lines_of_one_process(cli, alone, kind):
 
 
 def test_a_killed_prediction_does_not_start_over(cli, alone):
-    cli(*PREDICT, env={"KILL": "predict:21"})
+    cli(*PREDICT, env={"KILL": "predict:21"}).killed()
     cli(*PREDICT, "--trainer.devices", 2, env={"LOADS": "loads"}).ok()
     assert sorted(map(int, (cli.cwd / "loads").read_text().split())) == list(range(80, 101))
     assert lines(cli.cwd / "run/eval") == alone

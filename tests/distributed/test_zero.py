@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from helpers import assert_same_run, assert_same_weights, checkpoint, column, remarks, weights, write_config
 from safetensors.torch import load_file
 
 from pl_train import ConfigError, Run
 from pl_train.cli import main
 from pl_train.distributed.zero import ZeroSettings, check_zero
 from pl_train.distributed.zero.config import _TUNABLE
-from tests.helpers import assert_same_run, assert_same_weights, checkpoint, column, weights, write_config
 
 # Small enough that this model has several buckets and sub-groups, and that stage 3 really lets go of its layers.
 SMALL = {"reduce_bucket_size": 3000, "sub_group_size": 2000, "stage3_param_persistence_threshold": 10}
@@ -92,7 +92,8 @@ def test_training_matches_ddp(shared_cli, finished, setup):
 
 
 def test_deepspeed_is_quiet_and_leaves_only_its_config(shared_cli, finished):
-    assert "Warning" not in finished and "WARNING" not in finished
+    skips = remarks(finished)  # one for each run's NaN step
+    assert len(skips) == 1 + len(SETUPS) and all(line.startswith("Skipped step 2") for line in skips), finished
     files = [{path.name for path in (shared_cli.cwd / name).rglob("*")} for name in ("3", "ddp")]
     assert {name for name in files[0] - files[1] if "tfevents" not in name} == {"deepspeed.json"}
     saved = json.loads((shared_cli.cwd / "3-offloaded" / "deepspeed.json").read_text())
@@ -306,8 +307,8 @@ def test_what_only_the_model_shows_is_refused(cli):
             assert main(["fit", "--config", configure(cli, f"run-{number}", "3", **options)]) == status
             print("=== next ===")
 
-    outputs = cli.fork(commands).wait().ok().out.split("=== next ===")
-    for (_, words, _), out in zip(cases, outputs, strict=False):
+    outputs = cli.fork(commands).wait().ok().out.split("=== next ===")[:-1]
+    for (_, words, _), out in zip(cases, outputs, strict=True):
         assert words in out and "Traceback" not in out
 
 

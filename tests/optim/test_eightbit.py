@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same_weights, checkpoint, column, summary, weights, write_config
+from helpers import assert_same_weights, checkpoint, column, remarks, summary, weights, write_config
 
 from pl_train.cli import main
 
@@ -47,7 +47,8 @@ def test_an_unmodified_module_keeps_all_but_the_width_of_its_state(cli, subclass
         f"kinds ['bitsandbytes', '{'for_8bit' if subclass else 'bitsandbytes'}', 'bitsandbytes']" in out
         and "tied True" in out
     )
-    assert "Adam -> Adam8bit, 3 embeddings with 32-bit state; saves 0.05 MB" in out and "Warning" not in out
+    assert "Adam -> Adam8bit, 3 embeddings with 32-bit state; saves 0.05 MB" in out
+    assert [line.split()[0] for line in remarks(out)] == ["kinds", "tied"]  # the module's own
     assert column(run, "train_loss_step")[0] == column(plain, "train_loss_step")[0]
     assert column(run, "val_loss") == pytest.approx(column(plain, "val_loss"), abs=0.02)
     assert weights(run).keys() == weights(plain).keys() and not weights(run)["extra.weight"][3].any()
@@ -108,7 +109,7 @@ def without_bitsandbytes(cli, *arguments):
 
 def test_frozen_linear_layers_in_int8(cli):
     write_config(cli.cwd, model={"width": 64}, params={"freeze": ["^blocks"]}, bitsandbytes={"linear": True})
-    cli(*FIT, env={"KILL": "step:15"})
+    cli(*FIT, env={"KILL": "step:15"}).killed()
     assert "2 frozen linear layers in int8" in cli(*FIT).ok().out
     cli(*FIT, "--run.dir", "whole").ok()
     cli(*FIT, "--run.dir", "plain", "--bitsandbytes", "false").ok()

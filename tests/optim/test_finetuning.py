@@ -108,7 +108,7 @@ def test_trainable_only_checkpoints(cli, more):
         *more,
     ]
     cli(*tune, "--run.dir", "whole").ok()
-    cli(*tune, "--checkpoint.trainable_only", env={"KILL": "step:12"})
+    cli(*tune, "--checkpoint.trainable_only", env={"KILL": "step:12"}).killed()
     cli(*tune, "--checkpoint.trainable_only").ok()
     run = cli.cwd / "run"
 
@@ -155,7 +155,7 @@ def test_the_keys_combine_on_two_ranks_and_resume_exactly(cli, more, monkeypatch
     }
     write_config(cli.cwd, data={"val_size": 9}, trainer={"devices": 2, "max_epochs": 2}, **keys, **more)
     cli(*FIT, "--run.dir", "whole").ok()
-    cli(*FIT, env={"KILL": "step:8"})
+    cli(*FIT, env={"KILL": "step:8"}).killed()
     assert "from step 7" in cli(*FIT).ok().out
     run = cli.cwd / "run"
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import toy
-from helpers import assert_same_run, checkpoint, column, rows, weights, write_config
+from helpers import assert_same_run, checkpoint, column, remarks, rows, weights, write_config
 
 import pl_train
 from pl_train.cli import main
@@ -60,10 +60,11 @@ def test_says_what_applies_and_trains_compiled(shared_cli, whole):
 
 def test_a_resume_is_exact_and_compiles_nothing_anew(shared_cli, fit, whole):
     assert fit("config.yaml", "resumed", KILL="step:15").status == -9
-    assert "bit-exact" not in fit("config.yaml", "resumed").ok().out
+    fit("config.yaml", "resumed").quiet()
     assert_same_run(shared_cli.cwd / "whole", shared_cli.cwd / "resumed")
     found = counters(shared_cli, "resumed")
     assert found["fxgraph_cache_hit"] and not found.get("fxgraph_cache_miss")
+    assert counters(shared_cli, "whole")["fxgraph_cache_miss"]
 
 
 def test_with_two_ranks_and_8_bit_adam_a_resume_is_exact(shared_cli, fit, whole):
@@ -89,7 +90,9 @@ def test_a_step_that_depends_on_python_gives_the_eager_result(shared_cli, fit):
     config = write_config(shared_cli.cwd, "pythonic.yaml", model={"class_path": "speedy.Pythonic"})
     fit(config, "python").ok()
     out = fit(config, "traced", "--speed=true", backend="eager").ok().out
-    assert counters(shared_cli, "traced")["unique_graphs"] and "runs without compile" not in out
+    assert counters(shared_cli, "traced")["unique_graphs"]
+    (remark,) = remarks(out)  # and none that compiling was given up
+    assert "only the module's children are compiled" in remark
     assert_close_runs(shared_cli.cwd / "python", shared_cli.cwd / "traced")
 
 
@@ -107,7 +110,8 @@ def test_a_step_that_needs_no_python_is_compiled_whole_and_resumes_exactly(share
     keys = {"speed": True, "checkpoint": {"every_steps": 1}}
     config = write_config(shared_cli.cwd, "flat.yaml", model={"class_path": "graphed.Flat"}, trainer=trainer, **keys)
     fit(config, "flat-eager", "--speed=false").ok()
-    assert "From step" not in fit(config, "flat").ok().out and counters(shared_cli, "flat")["unique_graphs"] == 1
+    fit(config, "flat").quiet()
+    assert counters(shared_cli, "flat")["unique_graphs"] == 1
     assert_close_runs(shared_cli.cwd / "flat-eager", shared_cli.cwd / "flat")
     for step in (2, 12):
         assert fit(config, "flat-resumed", KILL=f"step:{step}").status == -9

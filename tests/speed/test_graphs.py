@@ -111,10 +111,9 @@ UPDATES = {
 
 @pytest.mark.parametrize("reason", UPDATES)
 def test_an_update_that_cannot_be_replayed_stays_outside(trial, reason):
-    keys = UPDATES[reason] | {"speed": {"compile": False, "cuda_graph": True, "tf32": False}}
-    if "optimizer" in keys or "bitsandbytes" in keys:
-        keys["speed"]["compile"] = None  # a run without graphs needs some part to apply
-    out = trial(**keys)
+    keys = UPDATES[reason]
+    is_fused = not keys.keys() & {"optimizer", "bitsandbytes"}  # a run without graphs needs some part to apply
+    out = trial(**keys, speed={"compile": False if is_fused else None, "cuda_graph": True, "tf32": False})
     assert PASSES + reason in out and out.count("From step") == 1 and replayed(out) >= 13
 
 
@@ -272,9 +271,9 @@ def test_a_crowded_gpu_lets_its_graphs_go_for_other_work(trial):
     "keys", [{}, {"model": "Flat"}, {"model": "Chatty"}, {"bitsandbytes": True}, {"trainer": {"devices": 2}}], ids=str
 )
 def test_compiled_and_with_any_rates_a_resume_is_exact(trial, keys):
-    trainer = keys.pop("trainer", {}) | {"callbacks": ["graphed.Mortal"], "max_epochs": 3}
-    keys |= {"speed": {"cuda_graph": True}, "lr_scheduler": "pl_train.WarmupCosine", "checkpoint": {"every_steps": 3}}
-    trial.configure(trainer=trainer, **keys)
+    trainer = keys.get("trainer", {}) | {"callbacks": ["graphed.Mortal"], "max_epochs": 3}
+    more = {"speed": {"cuda_graph": True}, "lr_scheduler": "pl_train.WarmupCosine", "checkpoint": {"every_steps": 3}}
+    trial.configure(**keys | more | {"trainer": trainer})
     out = trial.start("whole").wait().ok().out
     assert "cuda_graph, compile" in out and replayed(out) >= 12
     assert trial.start("resumed", KILL="step:8").wait().status == -9

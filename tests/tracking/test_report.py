@@ -254,7 +254,9 @@ def test_the_page_works_in_a_browser(tmp_path):
     offline = "--host-resolver-rules=MAP * ~NOTFOUND"
     command = ["chromium", *flags.split(), offline, f"--user-data-dir={tmp_path / 'profile'}", tmp_path / "driver.html"]
     browser = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    assert ":CONSOLE" not in browser.stderr  # a script's error, or a request that the page's policy refused
+    # Any other line is a script's error, or a request that the page's policy refused.
+    (logged,) = (line for line in browser.stderr.splitlines() if ":CONSOLE" in line)
+    assert "the driver has run" in logged
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", browser.stdout, re.S)[1]))
 
     assert seen["headings"] == ["run", "status", "step", f"best {AWKWARD_SHOWN}", "steps/s", AWKWARD_SHOWN]

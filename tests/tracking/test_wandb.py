@@ -5,7 +5,7 @@ import socket
 import struct
 
 import pytest
-from helpers import column, snapshot, summary, write_config
+from helpers import column, remarks, snapshot, summary, write_config
 from wandb.proto.wandb_internal_pb2 import Record
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
@@ -46,7 +46,7 @@ def test_rank_zero_logs_everything_and_a_resume_continues_the_same_run(cli, home
     wandb = {"mode": "offline", "project": "demo", "entity": "lab", "group": "g", "job_type": "j", "tags": ["b"]}
     write_config(cli.cwd, wandb=wandb, run={"name": "first", "tags": ["a"]}, optimizer="SGD", trainer={"devices": 2})
     assert cli(*FIT, env=home | {"KILL": "step:7", "SIGNAL": "SIGTERM", "KILL_ALONE": 1}).status == 143
-    assert "wandb:" not in cli(*FIT, env=home).ok().out
+    cli(*FIT, env=home).quiet()
     cli("validate", "--config", "run", env=home).ok()
 
     (first, early), (second, late) = logged(cli.cwd / "run")
@@ -98,7 +98,8 @@ def test_a_failure_in_mid_run_costs_no_training(cli, home):
     )
     out = cli(*FIT, env=home).ok().out
     assert summary(cli.cwd / "run")["step"] == 60 and len(column(cli.cwd / "run", "val_loss")) == 6
-    assert "Traceback" not in out, out
+    (remark,) = remarks(out)
+    assert "wandb failed" in remark
 
 
 def test_a_secret_is_written_nowhere(cli, home):
