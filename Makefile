@@ -1,14 +1,19 @@
 # The torch that the tests are run with. Any from 2.11 on works: make test TORCH=torch
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+ONLY :=
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test test-all lint
 
 quickstart: .venv/installed
 	$(BIN)/pl-train fit --config quickstart
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m 'not slow'
+
+# Every test. After `make test`, `make test-all ONLY=slow` runs just the rest.
+test-all: .venv/installed-test
+	$(BIN)/pytest -q -n 2 -m '$(ONLY)'
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

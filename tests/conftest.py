@@ -1,4 +1,4 @@
-"""Importing Lightning takes seconds, so commands run in forks of this process, which has imported it once."""
+"""Imports take seconds, so commands run in forks of this process, which has done them once."""
 
 import os
 
@@ -7,14 +7,19 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU starts 
 
 import contextlib
 import gc
+import importlib
 import itertools
+import logging
 import shutil
 import signal
 import sys
+import threading
 import time
 import traceback
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +30,9 @@ from pl_train.cli import main
 
 DEADLINE_SECONDS = 600
 MODELS = Path(__file__).with_name("models")
+# What commands would otherwise import in every fork.
+PRELOADED = ["torch._inductor.compile_fx", "wandb", "sklearn.datasets", "transformers.models.gpt2.modeling_gpt2"]
+PRELOADED_WITHOUT_GPU = ["bitsandbytes", "peft", "deepspeed"]  # these may start CUDA, which a fork cannot inherit
 
 
 @dataclass
@@ -83,6 +91,7 @@ class Process:
             if "toy" in sys.modules:
                 sys.modules.pop("toy")._visits.clear()  # of tests that ran it in the parent
             _show_warnings()
+            os.fsync = os.fstat  # tests kill processes, not the machine, so they need not wait for the disk
             signal.signal(signal.SIGINT, signal.default_int_handler)
             status = function() or 0
         except SystemExit as exit:
@@ -112,9 +121,11 @@ class Process:
 
 
 def _show_warnings():
-    """pytest records them, where a user would see them."""
-    import warnings
-
+    """pytest records warnings, and libraries' loggers hold on to pytest's streams, where a user would see both."""
+    for logger in logging.root.manager.loggerDict.values():
+        for handler in getattr(logger, "handlers", ()):
+            if type(handler) is logging.StreamHandler:
+                handler.stream = sys.stderr
     warnings.resetwarnings()
     for category in (DeprecationWarning, PendingDeprecationWarning, ResourceWarning, ImportWarning):
         warnings.simplefilter("ignore", category)
@@ -144,11 +155,27 @@ class Cli:
     def __call__(self, *arguments, **options):
         return self.start(*arguments, **options).wait()
 
+    def cold(self, *arguments, **options):
+        """The same in a new interpreter, which takes seconds. For tests of what happens as a library is imported."""
+        command = [sys.executable, "-m", "pl_train", *map(str, arguments)]
+        return self.fork(lambda: os.execv(sys.executable, command), **options).wait()
+
     def close(self):
         for process in self._started:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 os.waitpid(process.pid, 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Send the tests that share a module's fixtures to one worker, so that these are built once.
+
+    xdist hands out such groups before single tests, so the long ones do not come last.
+    """
+    for item in items:
+        if any(each[-1].scope == "module" for each in item._fixtureinfo.name2fixturedefs.values()):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
 def pytest_runtest_setup(item):
@@ -158,7 +185,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def warm(tmp_path_factory):
-    """Does once what every command would otherwise do in its fork."""
+    """Does once what every command would otherwise do in its fork. It comes first, so every test starts alike."""
+    threads = threading.active_count()
+    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"), warnings.catch_warnings(action="ignore"):
+        sys.modules["kernels"] = None  # or bitsandbytes asks the Hugging Face hub for one
+        for name in PRELOADED + ([] if torch.cuda.is_available() else PRELOADED_WITHOUT_GPU):
+            importlib.import_module(name)
+        del sys.modules["kernels"]
+    assert threading.active_count() == threads, "An import has started a thread, so forking is no longer safe."
     pl_train.Run({"optimizer": "AdamW"})
     torch.save(torch.optim.AdamW([torch.zeros(1)]).state_dict(), path := tmp_path_factory.mktemp("warm") / "warm.pt")
     torch.load(path, mmap=True)

@@ -79,6 +79,11 @@ def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def uninstall(package):
+    """In a fork: make `package` impossible to import, although the parent has imported it."""
+    sys.modules.update(dict.fromkeys([package, *(name for name in sys.modules if name.startswith(f"{package}."))]))
+
+
 def stock_weights(cli, config):
     """What LightningCLI makes of `config`. Its ranks are forked, which changes no arithmetic."""
 

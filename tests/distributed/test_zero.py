@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import assert_same_run, assert_same_weights, checkpoint, column, remarks, weights, write_config
+from helpers import assert_same_run, assert_same_weights, checkpoint, column, remarks, uninstall, weights, write_config
 from safetensors.torch import load_file
 
 from pl_train import ConfigError, Run
@@ -77,13 +77,6 @@ def finished(shared_cli):
     return fit(shared_cli, *configs).ok().out
 
 
-@pytest.fixture(scope="module", autouse=True)
-def imported_once(finished):
-    """`finished` has imported DeepSpeed as a user's run does. The other forks inherit it, which saves seconds each."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DS_ACCELERATOR", "cpu")
-
-
 @pytest.mark.parametrize("setup", SETUPS)
 def test_training_matches_ddp(shared_cli, finished, setup):
     assert_like_ddp(shared_cli, setup)
@@ -102,13 +95,21 @@ def test_deepspeed_is_quiet_and_leaves_only_its_config(shared_cli, finished):
     assert (zero["stage"], zero["offload_param"], zero["reduce_bucket_size"]) == (3, {"device": "cpu"}, 3000)
 
 
+def test_a_command_that_imports_the_optional_libraries_itself_is_quiet_too(cli):
+    """The other tests' commands inherit them."""
+    keys = {"optimizer": "AdamW", "bitsandbytes": True, "wandb": {"mode": "offline"}}
+    config = configure(cli, "run", "3", "toy.Net", trainer={"max_steps": 1}, **keys)
+    out = cli.cold("fit", "--config", config, env={"HOME": cli.cwd}).quiet().out
+    assert "AdamW -> AdamW8bit" in out and checkpoint(cli.cwd / "run")["global_step"] == 1
+
+
 def test_a_stage_3_run_evaluates_on_its_ranks_and_alone_without_deepspeed(shared_cli, finished):
     run = shared_cli.cwd / "3"
 
     def evaluate(*flags):
         def commands():
             if flags:
-                sys.modules["deepspeed"] = None  # as if it were not installed
+                uninstall("deepspeed")
             return max(main([name, "--config", "3", *flags]) for name in ("validate", "test", "predict"))
 
         shared_cli.fork(commands).wait().ok()

@@ -5,16 +5,11 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same_weights, checkpoint, column, remarks, summary, weights, write_config
+from helpers import assert_same_weights, checkpoint, column, remarks, summary, uninstall, weights, write_config
 
 from pl_train.cli import main
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def imported():
-    import bitsandbytes  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +96,7 @@ def test_stable_embeddings_train_from_scratch(cli):
 def without_bitsandbytes(cli, *arguments):
     def command():
         sys.modules.pop("pl_train.optim.bnb", None)
-        sys.modules["bitsandbytes"] = None
+        uninstall("bitsandbytes")
         return main(list(arguments))
 
     return cli.fork(command).wait()

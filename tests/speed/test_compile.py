@@ -7,6 +7,7 @@ import pytest
 import torch
 import toy
 from helpers import assert_same_run, checkpoint, column, remarks, rows, weights, write_config
+from torch._inductor import cpu_vec_isa
 
 import pl_train
 from pl_train.cli import main
@@ -16,6 +17,8 @@ SMALL = {"class_path": "speedy.Small"}
 
 @pytest.fixture(scope="module")
 def fit(shared_cli):
+    cpu_vec_isa.valid_vec_isa_list()  # builds test programs, which each fork would do again
+
     def fit(config, name, *flags, backend=None, **env):
         """With a `backend`, Python is traced as ever, but no C++ is built."""
 

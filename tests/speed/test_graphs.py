@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 
 import graph_tape
 import pytest
@@ -15,6 +16,11 @@ WHOLE = "a CUDA graph replays the whole step."
 PASSES = "CUDA graphs replay the forward and backward passes, but not the update: "
 NONE = "no CUDA graph is used: "
 SCALER = "lightning.pytorch.plugins.MixedPrecision"
+DIVIDER = "=== with graphs ==="
+
+
+def fit(name, *flags):
+    return main(["fit", "--config", "config.yaml", "--run.dir", name, *flags])
 
 
 class Trial:
@@ -34,21 +40,33 @@ class Trial:
             **{"speed": {"compile": False, "cuda_graph": True}} | keys,
         )
 
-    def start(self, name, *flags, prepare=None, **env):
+    def fork(self, function, prepare=None, **env):
         def command():
             if self.accelerator == "cpu":
                 graph_tape.install()
             if prepare:
                 prepare()
-            return main(["fit", "--config", "config.yaml", "--run.dir", name, *flags])
+            return function()
 
         return self.cli.fork(command, env=env)
 
+    def start(self, name, *flags, **options):
+        return self.fork(lambda: fit(name, *flags), **options)
+
     def __call__(self, *args, prepare=None, **keys):
-        """What the run with graphs has printed, once it has proved to be the same as one without."""
+        """What the run with graphs has printed, once it has proved to be the same as the eager one."""
+
+        def both():
+            assert fit("eager", "--speed.cuda_graph=false") == 0
+            # Undo what the models do to their own globals and to torch's, and forget what was compiled.
+            del sys.modules["graphed"]
+            torch.nn.modules.module._global_forward_hooks.clear()
+            torch.compiler.reset()
+            print(DIVIDER)
+            return fit("graphed")
+
         self.configure(*args, **keys)
-        self.start("eager", "--speed.cuda_graph=false", prepare=prepare).wait().ok()
-        out = self.start("graphed", prepare=prepare).wait().ok().out
+        _, out = self.fork(both, prepare).wait().ok().out.split(DIVIDER)
         assert_same_run(self.cli.cwd / "eager", self.cli.cwd / "graphed")
         eager, graphed = (checkpoint(self.cli.cwd / name) for name in ("eager", "graphed"))
         assert graphed["loops"]["fit_loop"] == eager["loops"]["fit_loop"]
