@@ -1,6 +1,6 @@
-"""A CUDA graph's ways on a CPU, so that all but CUDA itself is tested without a GPU.
+"""Emulate CUDA graphs on a CPU, so that all but CUDA itself is tested without a GPU.
 
-As with the real thing, a capture changes no tensor, refuses to read one, and leaves rubbish in its results. A replay
+As with the real thing, a capture changes no tensor, refuses to read one, and leaves garbage in its results. A replay
 repeats the operations on the same memory, with the Python numbers of the capture, and runs none of the step's Python.
 """
 
@@ -43,7 +43,7 @@ class Tape(TorchDispatchMode):
     def __init__(self, made, cuda):
         super().__init__()
         self.operations, self.before, self.made = [], {}, made
-        self.cuda, self.is_spoiled = cuda, False
+        self.cuda, self.is_invalid = cuda, False
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -55,7 +55,7 @@ class Tape(TorchDispatchMode):
         if waits(func, args):
             if self.cuda.sync_debug_mode == "error":
                 raise RuntimeError("called a synchronizing CUDA operation")
-            self.is_spoiled = True
+            self.is_invalid = True
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         inputs = {address(each): each.untyped_storage() for each in tensors([args, kwargs])}
         for key in inputs.keys() - self.before.keys() - self.made.keys():
@@ -100,17 +100,17 @@ class Cuda:
 
     @contextlib.contextmanager
     def graph(self, cuda_graph, pool=None, stream=None, capture_error_mode="global"):
-        cuda_graph.tape, random_state = Tape(pool, self), torch.get_rng_state()
+        cuda_graph.tape, rng_state = Tape(pool, self), torch.get_rng_state()
         fill(pool, 0)  # the CPU's kernels check the indices that an earlier capture has left
         try:
             with cuda_graph.tape:
                 yield
         finally:
-            torch.set_rng_state(random_state)
+            torch.set_rng_state(rng_state)
             for storage, content in cuda_graph.tape.before.values():
                 storage.copy_(content)
             fill(pool, 255)  # which is NaN
-            if cuda_graph.tape.is_spoiled:
+            if cuda_graph.tape.is_invalid:
                 raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
     def get_sync_debug_mode(self):

@@ -168,7 +168,7 @@ def test_monitors(cli):
     assert summary(cli.cwd / "train")["best"]["value"] == min(column(cli.cwd / "train", "train_loss_epoch"))
 
 
-def test_debug_is_short_has_no_workers_or_wandb_and_spoils_no_run(cli):
+def test_debug_is_short_has_no_workers_or_wandb_and_overwrites_no_run(cli):
     cli.add("reporting")
     write_config(cli.cwd, model={"class_path": "reporting.Workers"}, data={"workers": 2}, wandb={"mode": "offline"})
     for _ in range(2):

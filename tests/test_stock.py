@@ -22,7 +22,7 @@ CASES = {
         "data": {"workers": 1, "size": 48},
         "model": {"norm": True},
     },
-    "hand-stepped": {"model": {"class_path": "toy.ByHand"}},
+    "manual optimization": {"model": {"class_path": "toy.ByHand"}},
     "YAML optimizer and schedule": {
         "optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1, "momentum": 0.9}},
         "lr_scheduler": STEP_LR,

@@ -48,7 +48,7 @@ CASES = {
         "model": {"norm": True},
     },
     "fp16 scaler": {"trainer": {"plugins": [SCALER], "gradient_clip_val": 1.0}},
-    "hand-stepped": {"model": {"class_path": "toy.ByHand"}, "lr_scheduler": "pl_train.WarmupLinear"},
+    "manual optimization": {"model": {"class_path": "toy.ByHand"}, "lr_scheduler": "pl_train.WarmupLinear"},
     "epoch hook with effects": {"model": {"class_path": "toy.Staged"}},
     "8-bit": {"model": {"width": 64}, "bitsandbytes": True},
     "skipped steps": {"model": {"bad_steps": [3, 4, 15], "norm": True}},

@@ -109,7 +109,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, whole, finished, 
     assert_same_run(finished, whole)
 
 
-def test_with_no_whole_checkpoint_nothing_is_touched(cli, finished):
+def test_with_no_intact_checkpoint_nothing_is_touched(cli, finished):
     for path in (finished / "checkpoints").iterdir():
         path.write_bytes(b"junk")
     before = snapshot(finished)

@@ -12,7 +12,7 @@ from helpers import snapshot, write_config
 from pl_train.cli import main
 from pl_train.commands import estimate
 
-LIBRARIES_LITTER = ("torchinductor_", "pymp-", "wandb")
+TEMP_FILES_OF_LIBRARIES = ("torchinductor_", "pymp-", "wandb")
 ONLY_FIT = {"limit_val_batches": 0, "limit_test_batches": 0, "limit_predict_batches": 0, "max_steps": 8}
 
 
@@ -30,7 +30,7 @@ def check(cli, tmp_path_factory):
         before = snapshot(cli.cwd), set(cli.cwd.rglob("*"))
         result = cli.fork(command, env={"TMPDIR": scratch, **env}).wait()
         assert (snapshot(cli.cwd), set(cli.cwd.rglob("*"))) == before
-        assert [path.name for path in scratch.iterdir() if not path.name.startswith(LIBRARIES_LITTER)] == []
+        assert [path.name for path in scratch.iterdir() if not path.name.startswith(TEMP_FILES_OF_LIBRARIES)] == []
         return result
 
     return run
@@ -103,7 +103,7 @@ def test_unused_parameters_are_no_fault_where_ddp_looks_for_them(cli, check):
         ("Unopenable", "checkpoint", "it holds flawed.Keepsake"),
     ],
 )
-def test_what_spoils_a_resume_is_named(cli, check, name, topic, words):
+def test_what_breaks_a_resume_is_named(cli, check, name, topic, words):
     write_config(cli.cwd, model={"class_path": f"flawed.{name}"}, trainer=ONLY_FIT)
     found = faults(check())
     assert list(found) == [topic] and words in found[topic]

@@ -34,7 +34,7 @@ def spread(counts, items):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_a_mix_keeps_its_ratios_and_uses_each_data_set_evenly(epoch_of, seed):
+def test_a_mix_keeps_its_ratios_and_uses_each_dataset_evenly(epoch_of, seed):
     draw = random.Random(seed)
     datasets = {name: [f"{name}{at}" for at in range(draw.randint(8, 60))] for name in "abc"}
     ratios = {name: draw.uniform(1, 4) for name in datasets}
@@ -83,7 +83,7 @@ def test_sources_that_shard_themselves_are_not_sharded_again(epoch_of):
     assert sorted(item for share in epoch_of(make, ranks=2) for _, batch in share for item in batch) == list(range(24))
 
 
-def test_a_source_keeps_its_sampler_and_leaves_the_random_state_alone():
+def test_a_source_keeps_its_sampler_and_leaves_the_rng_state_alone():
     weighted = DataLoader(range(3), sampler=WeightedRandomSampler([0, 1, 0], 5), collate_fn=list)
     loader = interleaved_loader({"only": weighted})
     assert list(loader) == [("only", [1])] * 5

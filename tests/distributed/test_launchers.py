@@ -202,9 +202,9 @@ def test_a_global_batch_size_sets_the_accumulation(cli):
         "24 (4 x 2 ranks x 3 accumulated)"
         in cli(*FIT, "--run.dir", "run", "--distributed.global_batch_size", 24).ok().out
     )
-    cli(*FIT, "--run.dir", "by hand", "--trainer.accumulate_grad_batches", 3).ok()
-    assert_same_weights(weights(cli.cwd / "run"), weights(cli.cwd / "by hand"))
-    assert column(cli.cwd / "run", "lr") == column(cli.cwd / "by hand", "lr")
+    cli(*FIT, "--run.dir", "explicit", "--trainer.accumulate_grad_batches", 3).ok()
+    assert_same_weights(weights(cli.cwd / "run"), weights(cli.cwd / "explicit"))
+    assert column(cli.cwd / "run", "lr") == column(cli.cwd / "explicit", "lr")
     assert (
         "effective batch stays 24"
         in cli("fit", "--config", "run", "--trainer.devices", 3, "--trainer.max_epochs", 4).ok().out

@@ -22,7 +22,7 @@ def all_finite(run):
     ],
     ids=["plain", "one of two ranks", "accumulation", "scaler"],
 )
-def test_a_bad_step_is_skipped_counted_and_reported(cli, trainer):
+def test_a_nan_step_is_skipped_counted_and_reported(cli, trainer):
     write_config(cli.cwd, model={"bad_steps": [2, 3, 7], "norm": True}, trainer=trainer)
     out = cli(*FIT).ok().out
     assert "Skipped step 3:" in out and "skipped     3 steps" in out
@@ -30,7 +30,7 @@ def test_a_bad_step_is_skipped_counted_and_reported(cli, trainer):
     assert all_finite(cli.cwd / "run") and None not in column(cli.cwd / "run", "val_loss")
 
 
-def test_a_bad_loss_with_finite_gradients_is_skipped_on_all_ranks(cli):
+def test_an_infinite_loss_with_finite_gradients_is_skipped_on_all_ranks(cli):
     cli.add("overflowing")
     write_config(cli.cwd, model={"class_path": "overflowing.InfiniteLoss"}, trainer={"devices": 2, "max_steps": 3})
     cli(*FIT).ok()

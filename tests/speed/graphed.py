@@ -1,4 +1,4 @@
-"""Plain modules for the tests of CUDA graphs: one that can be replayed, and many ways to spoil that."""
+"""Plain modules for the tests of CUDA graphs: one that can be replayed, and many ways to prevent that."""
 
 import dataclasses
 import itertools
@@ -63,7 +63,7 @@ class Net(pl.LightningModule):
 
 
 class Flat(pl.LightningModule):
-    """No child is worth compiling by itself."""
+    """No submodule is worth compiling by itself."""
 
     def __init__(self):
         super().__init__()
@@ -82,7 +82,7 @@ class Flat(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-3, eps=1e-3, weight_decay=0.1)
 
 
-class Mortal(pl.Callback):
+class Killable(pl.Callback):
     def on_train_batch_start(self, *_):
         toy.reach("step")
 
@@ -290,18 +290,18 @@ def reset_state(module):
 # What each does to the module, once, between two steps.
 CHANGES = {
     "attribute": lambda self: setattr(self, "scale", 3.0),
-    "child's attribute": lambda self: setattr(self.body.layers[3], "p", 0.5),
+    "submodule's attribute": lambda self: setattr(self.body.layers[3], "p", 0.5),
     "class attribute": lambda self: setattr(Body, "gain", 2.0),
     "hyperparameter": lambda self: self.hparams.update(width=3),
     "nested item": lambda self: self.options.weights.__setitem__(0, 4.0),
     "array": lambda self: self.array.fill(2),
-    "data set's attribute": lambda self: setattr(self.points, "size", 2),
+    "dataset's attribute": lambda self: setattr(self.points, "size", 2),
     "global": set_global,
     "eval mode": lambda self: self.body.eval(),
     "freezing": lambda self: self.body.last.requires_grad_(False),
     "new tensor": lambda self: setattr(self, "offset", self.offset + 1),
     "new memory": replace_head,
-    "new child": lambda self: self.body.layers.__setitem__(2, nn.ReLU()),
+    "new submodule": lambda self: self.body.layers.__setitem__(2, nn.ReLU()),
     "optimizer's state": reset_state,
     "weight decay": lambda self: self.trainer.optimizers[0].param_groups[0].update(weight_decay=5.0),
     "clipping": lambda self: setattr(self.trainer, "gradient_clip_val", 0.01),

@@ -26,7 +26,7 @@ class Body(nn.Module):
 
 
 class Small(pl.LightningModule):
-    """One child that is worth compiling."""
+    """One submodule that is worth compiling."""
 
     def __init__(self, dropout: float = 0.1):
         super().__init__()

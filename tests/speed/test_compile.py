@@ -109,7 +109,7 @@ def test_a_failure_to_compile_names_the_way_out(shared_cli, fit):
 
 
 def test_a_step_that_needs_no_python_is_compiled_whole_and_resumes_exactly(shared_cli, fit):
-    trainer = {"max_epochs": 2, "callbacks": ["graphed.Mortal"]}
+    trainer = {"max_epochs": 2, "callbacks": ["graphed.Killable"]}
     keys = {"speed": True, "checkpoint": {"every_steps": 1}}
     config = write_config(shared_cli.cwd, "flat.yaml", model={"class_path": "graphed.Flat"}, trainer=trainer, **keys)
     fit(config, "flat-eager", "--speed=false").ok()
@@ -122,7 +122,7 @@ def test_a_step_that_needs_no_python_is_compiled_whole_and_resumes_exactly(share
     assert_same_run(shared_cli.cwd / "flat", shared_cli.cwd / "flat-resumed")
 
 
-def test_a_run_with_no_record_of_what_was_compiled_goes_on_with_its_children(shared_cli, fit):
+def test_a_run_with_no_record_of_what_was_compiled_goes_on_with_its_submodules(shared_cli, fit):
     config = write_config(shared_cli.cwd, "older.yaml", model={"class_path": "graphed.Net"}, speed=True)
     fit(config, "older", "--trainer.max_steps=1").ok()
     saved = checkpoint(shared_cli.cwd / "older")
@@ -142,7 +142,7 @@ NARROWED = {
 
 
 @pytest.mark.parametrize("habit", NARROWED)
-def test_of_another_step_the_children_are_compiled(shared_cli, fit, habit):
+def test_of_another_step_the_submodules_are_compiled(shared_cli, fit, habit):
     model = {"class_path": "graphed.Habit", "init_args": {"habit": habit}}
     config = write_config(shared_cli.cwd, "habit.yaml", model=model, trainer={"max_epochs": 1}, speed={"fused": True})
     fit(config, f"{habit}-eager", "--speed.compile=false").ok()
@@ -161,7 +161,9 @@ def test_a_hook_may_run_a_second_backward_pass(shared_cli, fit):
 def test_a_number_that_changes_as_the_run_resumes_is_found_at_the_same_step(shared_cli, fit):
     model = {"class_path": "graphed.Changing", "init_args": {"change": "attribute"}}
     keys = {"speed": True, "checkpoint": {"every_steps": 3}}
-    config = write_config(shared_cli.cwd, "change.yaml", model=model, trainer={"callbacks": ["graphed.Mortal"]}, **keys)
+    config = write_config(
+        shared_cli.cwd, "change.yaml", model=model, trainer={"callbacks": ["graphed.Killable"]}, **keys
+    )
     news = "From step 14 only the module's children are compiled, as training_step cannot be: `self.scale` has changed."
     assert news in fit(config, "changed", backend="eager").ok().out
     assert fit(config, "changed-later", backend="eager", KILL="step:13").status == -9
@@ -179,7 +181,7 @@ class Counting(torch.nn.Module):
         return self.layer(features) / self.calls
 
 
-def test_endless_compiling_is_given_up_aloud_and_the_module_is_left_as_it_was(cli):
+def test_endless_compiling_is_given_up_with_a_notice_and_the_module_is_left_as_it_was(cli):
     def fit():
         limit = torch._dynamo.config.recompile_limit
         torch.compile = partial(torch.compile, backend="eager")

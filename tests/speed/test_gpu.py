@@ -20,7 +20,7 @@ SMALL = {"class_path": "speedy.Small", "init_args": {"dropout": 0.0}}
 @pytest.mark.parametrize(
     "model",
     [{"class_path": "graphed.Flat"}, SMALL, {"class_path": "speedy.Pythonic"}],
-    ids=["whole step", "children", "depends on Python"],
+    ids=["whole step", "submodules", "depends on Python"],
 )
 @pytest.mark.parametrize("with_graphs", [False, True])
 def test_compiled_it_trains_as_eager_does(cli, model, with_graphs):

@@ -101,7 +101,7 @@ def test_logs_metrics_outputs_and_gradients_are_each_steps_own(trial, trainer, r
 
 
 @pytest.mark.parametrize("trainer", [{}, {"accumulate_grad_batches": 2}, {"devices": 2}], ids=str)
-def test_the_guard_skips_a_replayed_step_and_mends_its_statistics(trial, trainer):
+def test_the_guard_skips_a_replayed_step_and_restores_its_buffers(trial, trainer):
     poisoning = {"class_path": "graphed.Poisoning", "init_args": {"batches": [4]}}
     out = trial(trainer=trainer | {"callbacks": [poisoning], "log_every_n_steps": 4})
     run = trial.cli.cwd / "graphed"
@@ -208,12 +208,12 @@ def test_a_step_that_needs_its_python_is_not_replayed(trial, habit):
     assert re.search(f"{NONE}(the step )?{HABITS[habit]}", out) and replayed(out) == 0
 
 
-CHANGES = dict.fromkeys(["attribute", "child's attribute", "class attribute", "hyperparameter", "nested item"], "")
-CHANGES |= dict.fromkeys(["array", "global", "eval mode", "freezing", "new tensor", "new memory", "new child"], "")
+CHANGES = dict.fromkeys(["attribute", "submodule's attribute", "class attribute", "hyperparameter", "nested item"], "")
+CHANGES |= dict.fromkeys(["array", "global", "eval mode", "freezing", "new tensor", "new memory", "new submodule"], "")
 CHANGES |= {
     "optimizer's state": "",
     "tensor in place": "",
-    "data set's attribute": "",
+    "dataset's attribute": "",
     "weight decay": PASSES + "the optimizer's `weight_decay` changes",
     "clipping": PASSES + "trainer.gradient_clip_val changes",
     "accumulation": PASSES + "trainer.accumulate_grad_batches changes",
@@ -275,7 +275,7 @@ def test_a_capture_that_cuda_refuses_ends_the_run_with_the_way_to_go_on(trial):
     assert "from step 3" in trial.start("run", *flags).wait().ok().out
 
 
-def test_a_crowded_gpu_lets_its_graphs_go_for_other_work(trial):
+def test_graphs_are_freed_for_other_work_when_gpu_memory_is_low(trial):
     def crowd():
         feature.cuda.Recorder.is_crowded = lambda recorder: True
         capture = feature.cuda.Recorder.capture
@@ -289,7 +289,7 @@ def test_a_crowded_gpu_lets_its_graphs_go_for_other_work(trial):
     "keys", [{}, {"model": "Flat"}, {"model": "Chatty"}, {"bitsandbytes": True}, {"trainer": {"devices": 2}}], ids=str
 )
 def test_compiled_and_with_any_rates_a_resume_is_exact(trial, keys):
-    trainer = keys.get("trainer", {}) | {"callbacks": ["graphed.Mortal"], "max_epochs": 3}
+    trainer = keys.get("trainer", {}) | {"callbacks": ["graphed.Killable"], "max_epochs": 3}
     more = {"speed": {"cuda_graph": True}, "lr_scheduler": "pl_train.WarmupCosine", "checkpoint": {"every_steps": 3}}
     trial.configure(**keys | more | {"trainer": trainer})
     out = trial.start("whole").wait().ok().out

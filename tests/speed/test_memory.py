@@ -7,7 +7,7 @@ CRAMPED = {"class_path": "speedy.Cramped"}
 AUTO = {"global_batch_size": 12, "auto_micro_batch": True}
 
 
-def test_recomputing_changes_no_weight_buffer_or_random_stream(cli):
+def test_recomputing_changes_no_weight_buffer_or_rng_state(cli):
     config = write_config(cli.cwd, model={"class_path": "speedy.Recomputed"}, trainer={"max_epochs": 1})
     cli("fit", "--config", config, "--run.dir", "kept").ok()
     forwards = len((cli.cwd / "forwards").read_text())

@@ -34,7 +34,7 @@ def test_a_part_that_cannot_apply_is_refused(cli, reason):
 
 
 @pytest.mark.parametrize("plugins", [None, [SCALER]], ids=["float32", "fp16 scaler"])
-def test_fused_with_clipping_and_a_bad_step_trains_as_unfused(cli, plugins):
+def test_fused_with_clipping_and_a_nan_step_trains_as_unfused(cli, plugins):
     trainer = {"gradient_clip_val": 0.1, "plugins": plugins, "max_epochs": 1}
     config = write_config(cli.cwd, model={"bad_steps": [6]}, trainer=trainer, optimizer=ADAM)
     cli("fit", "--config", config, "--run.dir", "plain").ok()
@@ -56,7 +56,7 @@ def deferring(cli, *arguments, **options):
 
 
 @pytest.mark.parametrize("trainer", [{"accumulate_grad_batches": 2}, {"devices": 2}], ids=["accumulated", "two ranks"])
-def test_the_deferred_guard_skips_and_mends_as_the_waiting_one(cli, trainer):
+def test_the_deferred_guard_skips_and_restores_buffers_as_the_blocking_one(cli, trainer):
     trainer = trainer | {"log_every_n_steps": 4}
     model = {"norm": True, "bad_steps": [0, 5, 6, 14]}
     write_config(cli.cwd, model=model, trainer=trainer, speed=FUSED, checkpoint={"every_steps": 3})

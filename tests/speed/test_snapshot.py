@@ -32,7 +32,7 @@ class Slotted:
         return self.inner
 
 
-def as_child(inner):
+def as_submodule(inner):
     return nn.Sequential(Root(inner=inner))
 
 
@@ -50,7 +50,7 @@ HOLDERS = [
     lambda inner: functools.partial(print, inner),
     lambda inner: Slotted(inner).read,
     Slotted,
-    as_child,
+    as_submodule,
 ]
 # Something to hold, and a way to change it.
 CHANGES = [
@@ -92,7 +92,7 @@ def test_a_change_is_seen_once_at_any_depth(seed):
 
 
 def test_a_change_is_named_as_the_user_would():
-    module = Root(body=as_child({"rates": [0.1]}))
+    module = Root(body=as_submodule({"rates": [0.1]}))
     seen = Snapshot({"self": module}, GPU)
     module.body[0].inner["rates"][0] = 0.2
     assert seen.change() == "self.body.0.inner['rates'][0]"

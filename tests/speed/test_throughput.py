@@ -1,4 +1,4 @@
-"""The figures under time/, read from a clock that the model and its data move by hand."""
+"""The figures under time/, read from a clock that the model and its data advance themselves."""
 
 import json
 import sys
@@ -35,12 +35,12 @@ def test_rates_leave_out_validation_and_count_a_short_batch_as_short(cli):
     assert "75% of the time went to waiting for data" in out
 
 
-def test_mfu_counts_the_models_products_once_and_disturbs_nothing(cli):
+def test_mfu_counts_the_models_flops_once_and_disturbs_nothing(cli):
     trainer = {"max_epochs": 1, "precision": "bf16-mixed"}
     write_config(cli.cwd, trainer=trainer, speed={"compile": False}, activation_checkpointing=["Sequential"], **KEYS)
     out, rows = fit(cli, "counted", gpu="NVIDIA A100-SXM4-80GB")
     assert "of 312 TFLOP/s" in out
-    mfu = 7 * 3 * 2 * 16 * 10 / 312e12  # tokens a second, three products, a multiplication and an addition
+    mfu = 7 * 3 * 2 * 16 * 10 / 312e12  # tokens a second, three matmuls, a multiplication and an addition
     assert rows[1]["time/mfu"] == pytest.approx(mfu, rel=1e-4, abs=0)
 
     out, rows = fit(cli, "unknown", gpu="Some Other GPU")

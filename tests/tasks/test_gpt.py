@@ -83,7 +83,7 @@ def test_another_text_is_read_in_the_alphabet_of_the_checkpoint(fitted, trainer,
         trainer().test(CharGPT(**TINY), CharText(tmp_path / "other", val_fraction=1), ckpt_path=checkpoint)
 
 
-def test_predict_continues_each_prompt_and_leaves_the_random_state_alone(fitted, text, trainer):
+def test_predict_continues_each_prompt_and_leaves_the_rng_state_alone(fitted, text, trainer):
     model, _ = fitted
     first, second = trainer().predict(model, CharText(text, prompts=["The", "The"]))
     assert first["prompt"] == second["prompt"] == ["The"]
