@@ -2,7 +2,7 @@
 
 import os
 
-os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU starts CUDA, which a fork cannot inherit
 
 import contextlib
@@ -31,8 +31,10 @@ from pl_train.cli import main
 DEADLINE_SECONDS = 600
 MODELS = Path(__file__).with_name("models")
 # What commands would otherwise import in every fork.
-PRELOADED = ["torch._inductor.compile_fx", "wandb", "sklearn.datasets", "transformers.models.gpt2.modeling_gpt2"]
-PRELOADED_WITHOUT_GPU = ["bitsandbytes", "peft", "deepspeed"]  # these may start CUDA, which a fork cannot inherit
+PRELOADED = [
+    *("wandb", "sklearn.datasets", "transformers.models.gpt2.modeling_gpt2"),
+    *("torch._inductor.compile_fx", "torch.export._trace", "torch.distributed.algorithms.ddp_comm_hooks"),
+]
 
 
 @dataclass
@@ -188,10 +190,14 @@ def warm(tmp_path_factory):
     """Does once what every command would otherwise do in its fork. It comes first, so every test starts alike."""
     threads = threading.active_count()
     with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"), warnings.catch_warnings(action="ignore"):
-        sys.modules["kernels"] = None  # or bitsandbytes asks the Hugging Face hub for one
-        for name in PRELOADED + ([] if torch.cuda.is_available() else PRELOADED_WITHOUT_GPU):
+        if not torch.cuda.is_available():  # or these may start CUDA, which a fork cannot inherit
+            sys.modules["kernels"] = None  # or bitsandbytes asks the Hugging Face hub for one
+            importlib.import_module("bitsandbytes")
+            del sys.modules["kernels"]
+            importlib.import_module("peft")
+            importlib.import_module("deepspeed")
+        for name in PRELOADED:
             importlib.import_module(name)
-        del sys.modules["kernels"]
     assert threading.active_count() == threads, "An import has started a thread, so forking is no longer safe."
     pl_train.Run({"optimizer": "AdamW"})
     torch.save(torch.optim.AdamW([torch.zeros(1)]).state_dict(), path := tmp_path_factory.mktemp("warm") / "warm.pt")

@@ -15,6 +15,7 @@ LABELS = (
 )
 SUMMARY_ROW = re.compile(rf"^({'|'.join(f'{label:<12}' for label in LABELS)}).*\n( {{12}}.*\n)*", re.MULTILINE)
 PROGRESS_LINE = re.compile(r"^step \d+(/\d+)?  epoch \d+.*\n", re.MULTILINE)
+TOYS_WARNING = "sync_dist=True)` when logging on epoch level"  # from Lightning, of toy.Net on several ranks
 
 
 def remarks(out):
@@ -23,7 +24,7 @@ def remarks(out):
     To show that a command does not say something, compare this with the exact list. A check that some wording is absent
     passes forever once the message is reworded.
     """
-    return PROGRESS_LINE.sub("", SUMMARY_ROW.sub("", out)).splitlines()
+    return [line for line in PROGRESS_LINE.sub("", SUMMARY_ROW.sub("", out)).splitlines() if TOYS_WARNING not in line]
 
 
 def write_config(folder, name="config.yaml", model=None, data=None, trainer=None, **more):

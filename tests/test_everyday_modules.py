@@ -3,7 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same_run, assert_same_weights, checkpoint, stock_weights, summary, write_config
+from helpers import assert_same_run, assert_same_weights, checkpoint, remarks, stock_weights, summary, write_config
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 
@@ -32,10 +32,11 @@ def test_it_trains(cli, name):
 )
 def test_it_resumes_exactly_from_its_directory(cli, name, more):
     configure(cli, name, checkpoint={"every_steps": 1}, **more)
-    cli(*FIT, "--run.dir", "whole").quiet()
+    said = remarks(cli(*FIT, "--run.dir", "whole").ok().out)
+    assert ["val_loss/dataloader_idx_0" in line for line in said] == [True] * (name == "TwoLosses"), said
     cli(*FIT, env={"KILL": "validation:1"}).killed()
     cli("fit", "--config", "run", env={"KILL": "step:4"}).killed()
-    cli(*FIT).quiet()
+    assert set(remarks(cli(*FIT).ok().out)) <= set(said)
     assert_same_run(cli.cwd / "run", cli.cwd / "whole")
     assert summary(cli.cwd / "run")["best"]
 

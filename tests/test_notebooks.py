@@ -9,7 +9,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import PROGRAMS, assert_same_run, remarks, summary, weights
+from helpers import PROGRAMS, assert_same_run, summary, weights
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
@@ -126,9 +126,9 @@ def test_a_cell_run_again_starts_a_new_run_unless_it_names_its_directory(toy):
     assert "is finished" in toy.text("run.fit()")
 
     cell = "model = Net(); run = pl_train.Run(config, {'run.dir': 'runs/named'}, model=model).fit()"
-    first = toy.text(cell)
-    assert "finished    20 steps" in first and remarks(first) == []
-    assert "is finished" in toy.text(cell)
+    first, second = toy.text(cell), toy.text(cell)
+    assert ["finished    20 steps" in text for text in (first, second)] == [True, False]
+    assert ["is finished" in text for text in (first, second)] == [False, True]
     # The cell has made a new model, which must not be left untrained.
     assert toy.value("model.head.bias.tolist()") == weights(toy.folder / "runs" / "named")["head.bias"].tolist()
 

@@ -89,7 +89,9 @@ def test_many_kills_change_nothing(cli, case):
     assert_same_run(cli.cwd / "killed", cli.cwd / "whole")
     log = (cli.cwd / "killed/train.log").read_text()
     assert log.count("resuming ") >= 4
-    assert set(remarks(out)) <= set(remarks(whole.out))  # some of these make Lightning warn
+    added = set(remarks(out)) - set(remarks(whole.out.replace("whole/", "killed/")))
+    # Only Lightning's own callback has anything to say about a resume.
+    assert [line.split()[:2] for line in added] == [["Found", "current_model_state"]] * ("averaging" in case)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import yaml
-from helpers import snapshot, write_config
+from helpers import remarks, snapshot, write_config
 
 from pl_train import ConfigError, Run
 
@@ -218,7 +218,7 @@ def test_what_a_data_modules_constructor_raises_comes_through(cli, raised, statu
     result = cli("fit", "--model", "toy.Net", "--data", f"failing.{raised}Data")
     assert result.status == status, result.out
     # Besides the frames of one traceback there is the message alone, with none of the parser's around it.
-    said = [line for line in result.out.splitlines() if not line.startswith(" ")]
+    said = [line for line in remarks(result.out) if not line.startswith(" ")]
     assert said == (
         ["Traceback (most recent call last):", "KeyError: 'no corpus'"] if status == 1 else ["pl-train: no corpus"]
     )

@@ -98,7 +98,7 @@ def test_deepspeed_is_quiet_and_leaves_only_its_config(shared_cli, finished):
 def test_a_command_that_imports_the_optional_libraries_itself_is_quiet_too(cli):
     """The other tests' commands inherit them."""
     keys = {"optimizer": "AdamW", "bitsandbytes": True, "wandb": {"mode": "offline"}}
-    config = configure(cli, "run", "3", "toy.Net", trainer={"max_steps": 1}, **keys)
+    config = configure(cli, "run", "3", "toy.Net", trainer={"max_steps": 1, "devices": 1}, **keys)
     out = cli.cold("fit", "--config", config, env={"HOME": cli.cwd}).quiet().out
     assert "AdamW -> AdamW8bit" in out and checkpoint(cli.cwd / "run")["global_step"] == 1
 

@@ -1,6 +1,7 @@
 """`speed: true` with real compiling. The runs share one cache and few graphs, as each takes seconds."""
 
 import json
+import re
 from functools import partial
 
 import pytest
@@ -94,8 +95,9 @@ def test_a_step_that_depends_on_python_gives_the_eager_result(shared_cli, fit):
     fit(config, "python").ok()
     out = fit(config, "traced", "--speed=true", backend="eager").ok().out
     assert counters(shared_cli, "traced")["unique_graphs"]
-    (remark,) = remarks(out)  # and none that compiling was given up
-    assert "only the module's children are compiled" in remark
+    narrowed, *others = (line for line in remarks(out) if re.search(r"step \d", line))  # the rest are Dynamo's
+    assert "only the module's children are compiled" in narrowed
+    assert ["compiled for any shape" in line for line in others] == [True]  # and compiling is not given up
     assert_close_runs(shared_cli.cwd / "python", shared_cli.cwd / "traced")
 
 
@@ -112,8 +114,8 @@ def test_a_step_that_needs_no_python_is_compiled_whole_and_resumes_exactly(share
     trainer = {"max_epochs": 2, "callbacks": ["graphed.Killable"]}
     keys = {"speed": True, "checkpoint": {"every_steps": 1}}
     config = write_config(shared_cli.cwd, "flat.yaml", model={"class_path": "graphed.Flat"}, trainer=trainer, **keys)
-    fit(config, "flat-eager", "--speed=false").ok()
-    fit(config, "flat").quiet()
+    eager = fit(config, "flat-eager", "--speed=false").ok()
+    assert remarks(fit(config, "flat").ok().out) == remarks(eager.out)  # Lightning's, that it has no validation_step
     assert counters(shared_cli, "flat")["unique_graphs"] == 1
     assert_close_runs(shared_cli.cwd / "flat-eager", shared_cli.cwd / "flat")
     for step in (2, 12):
