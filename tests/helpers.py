@@ -3,6 +3,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 
@@ -25,6 +26,17 @@ def remarks(out):
     passes forever once the message is reworded.
     """
     return [line for line in PROGRESS_LINE.sub("", SUMMARY_ROW.sub("", out)).splitlines() if TOYS_WARNING not in line]
+
+
+def slow(*values):
+    """A case of `parametrize` that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def matrix(cases, quick):
+    """`cases` for `parametrize`, of which `make test` runs only those in `quick`."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else slow(case) for case in cases]
 
 
 def write_config(folder, name="config.yaml", model=None, data=None, trainer=None, **more):

@@ -11,6 +11,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+from helpers import matrix
 
 from pl_train.commands import keys, reference
 
@@ -43,7 +44,7 @@ def project(shared_cli):
     return folder
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", matrix(PAGES, quick=[ROOT / "README.md"]), ids=lambda page: page.stem)
 def test_the_commands_of_a_page_work(cli, project, page):
     cwd = Path(shutil.copytree(project, cli.cwd / "project"))
     for program, *words in commands(page):

@@ -3,7 +3,16 @@
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same_run, assert_same_weights, checkpoint, remarks, stock_weights, summary, write_config
+from helpers import (
+    assert_same_run,
+    assert_same_weights,
+    checkpoint,
+    remarks,
+    slow,
+    stock_weights,
+    summary,
+    write_config,
+)
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 
@@ -25,7 +34,7 @@ def test_it_trains(cli, name):
     [
         ("Defaults", {}),
         ("Collecting", {}),
-        ("Sparse", {"trainer": {"devices": 2}, "data": {"size": 80}}),
+        slow("Sparse", {"trainer": {"devices": 2}, "data": {"size": 80}}),
         ("TwoLosses", {"data": {"class_path": "habits.TwoLoaders"}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -99,6 +99,7 @@ def test_quickstart(kernel):
     assert any("finished" in each and "val_loss" in each for each in shown(outputs, "text/html"))
 
 
+@pytest.mark.slow
 def test_eight_bit(kernel):
     outputs = kernel.notebook("eight_bit.ipynb", STEPS=15)
     full, small = kernel.value("comparison.to_dict()").values()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import PROGRAMS
+from helpers import PROGRAMS, slow
 
 ROOT = Path(__file__).parents[1]
 FEATURES = ("checkpoint", "distributed", "optim", "speed", "tracking", "data")
@@ -29,7 +29,7 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_installed_elsewhere_it_runs_the_quickstart(tmp_path, source):
     copy = tmp_path / "checkout"
     for name in ("pl_train", "configs"):

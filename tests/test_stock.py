@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import PROGRAMS, assert_same_weights, stock_weights, weights, write_config
+from helpers import PROGRAMS, assert_same_weights, matrix, stock_weights, weights, write_config
 
 STEP_LR = {"class_path": "torch.optim.lr_scheduler.StepLR", "init_args": {"step_size": 1, "gamma": 0.5}}
 CASES = {
@@ -32,7 +32,20 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    matrix(
+        CASES,
+        quick=[
+            "plain",
+            "workers",
+            "accumulation and clipping",
+            "two ranks",
+            "manual optimization",
+            "YAML optimizer and schedule",
+        ],
+    ),
+)
 def test_same_weights_as_stock(cli, case):
     config = write_config(cli.cwd, **CASES[case])
     cli("fit", "--config", config, "--run.dir", "run", "--checkpoint.every_steps", 4).ok()

@@ -1,7 +1,17 @@
 """Less usual parts of Lightning equal stock, and resume exactly."""
 
 import pytest
-from helpers import assert_same_run, assert_same_weights, remarks, stock_weights, summary, weights, write_config
+from helpers import (
+    assert_same_run,
+    assert_same_weights,
+    matrix,
+    remarks,
+    slow,
+    stock_weights,
+    summary,
+    weights,
+    write_config,
+)
 
 SCHEDULE = {"class_path": "GradientAccumulationScheduler", "init_args": {"scheduling": {0: 3, 1: 2}}}
 CASES = {
@@ -21,7 +31,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", matrix(CASES, quick=["the module's own loaders"]))
 def test_equal_to_stock_and_exact_after_kills(cli, case):
     cli.add("odd")
     config = write_config(cli.cwd, **CASES[case])
@@ -49,7 +59,7 @@ def test_fast_dev_run_does_not_pass_for_the_real_run(cli):
     assert summary(cli.cwd / "run")["step"] == 30
 
 
-@pytest.mark.parametrize("sharded_files", [False, True])
+@pytest.mark.parametrize("sharded_files", [slow(False), True])
 def test_the_model_parallel_strategy_passes_through(cli, sharded_files):
     cli.add("sharded")
     arguments = {"data_parallel_size": 2, "tensor_parallel_size": 1, "save_distributed_checkpoint": sharded_files}

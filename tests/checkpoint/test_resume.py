@@ -4,7 +4,7 @@ import random
 import signal
 
 import pytest
-from helpers import assert_same_run, column, remarks, rows, summary, write_config
+from helpers import assert_same_run, column, matrix, remarks, rows, slow, summary, write_config
 
 PLATEAU = {
     "class_path": "lightning.pytorch.cli.ReduceLROnPlateau",
@@ -80,7 +80,23 @@ def kill_and_finish(cli, arguments, kills):
     return "".join(result.out for result in results[: [*statuses, 0].index(0) + 1])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    matrix(
+        CASES,
+        quick=[
+            "plain",
+            "persistent workers, short epochs",
+            "stream",
+            "custom sampler",
+            "loader with a state_dict",
+            "accumulation, mid-epoch validation",
+            "manual optimization",
+            "epoch hook with effects",
+            "8-bit",
+        ],
+    ),
+)
 def test_many_kills_change_nothing(cli, case):
     fit = ["fit", "--config", write_config(cli.cwd, **CASES[case])]
     whole = cli(*fit, "--run.dir", "whole").ok()
@@ -94,7 +110,7 @@ def test_many_kills_change_nothing(cli, case):
     assert [line.split()[:2] for line in added] == [["Found", "current_model_state"]] * ("averaging" in case)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", matrix(range(10), quick=[1]))
 def test_any_kill_point_interval_accumulation_and_size(cli, seed):
     draw = random.Random(seed)
     size, accumulation = draw.randint(5, 50), draw.randint(1, 4)
@@ -115,7 +131,7 @@ def test_any_kill_point_interval_accumulation_and_size(cli, seed):
 
 
 @pytest.mark.parametrize(
-    ("limit", "short", "long"), [("max_epochs", 2, 3), ("max_steps", 14, 27), ("max_steps", 10, 20)]
+    ("limit", "short", "long"), [("max_epochs", 2, 3), ("max_steps", 14, 27), slow("max_steps", 10, 20)]
 )
 def test_a_raised_limit_continues_as_if_it_had_always_stood(cli, limit, short, long):
     fit = ["fit", "--config", write_config(cli.cwd)]
@@ -129,9 +145,9 @@ def test_a_raised_limit_continues_as_if_it_had_always_stood(cli, limit, short, l
     ("data", "most_loaded_again"),
     [
         ({}, 0),
-        ({"workers": 2}, 8),
-        ({"workers": 2, "persistent": True}, 8),
-        ({"kind": "sampler"}, 0),
+        slow({"workers": 2}, 8),
+        slow({"workers": 2, "persistent": True}, 8),
+        slow({"kind": "sampler"}, 0),
         ({"kind": "bookmarked"}, 4),
     ],
     ids=str,
@@ -190,7 +206,7 @@ def test_a_random_seed_is_drawn_once_and_kept(cli):
     assert column(cli.cwd / "other", "val_loss") != column(cli.cwd / "again", "val_loss")
 
 
-@pytest.mark.parametrize(("before", "after", "steps"), [(2, 3, 4 + 4), (3, 2, 4 + 3), (2, 1, 4 + 10)])
+@pytest.mark.parametrize(("before", "after", "steps"), [(2, 3, 4 + 4), slow(3, 2, 4 + 3), slow(2, 1, 4 + 10)])
 def test_another_number_of_ranks_goes_on_from_the_same_place(cli, before, after, steps):
     config = write_config(cli.cwd, data={"size": 72}, trainer={"max_epochs": 1, "limit_val_batches": 0})
     fit = ["fit", "--config", config, "--run.dir", "run"]

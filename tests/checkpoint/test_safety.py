@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from helpers import assert_same_run, checkpoint, column, rows, snapshot, summary, weights, write_config
+from helpers import assert_same_run, checkpoint, column, rows, slow, snapshot, summary, weights, write_config
 
 from pl_train.cli import main
 
@@ -33,8 +33,8 @@ def finished(cli, whole):
     ("name", "place", "status", "step"),
     [
         ("SIGTERM", "step:14", 143, 14),
-        ("SIGINT", "step:7", 130, 7),
-        ("SIGUSR1", "step:20", 143, 20),
+        slow("SIGINT", "step:7", 130, 7),
+        slow("SIGUSR1", "step:20", 143, 20),
         ("SIGTERM", "validation:2", 143, 10),
     ],
 )
@@ -100,7 +100,9 @@ def flip_a_weight(content):
     return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
 
 
-@pytest.mark.parametrize("damage", [lambda content: content[: len(content) // 2], lambda content: b"", flip_a_weight])
+@pytest.mark.parametrize(
+    "damage", [lambda content: content[: len(content) // 2], slow(lambda content: b""), flip_a_weight]
+)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, whole, finished, damage):
     last = finished / "checkpoints/last.ckpt"
     last.write_bytes(damage(last.read_bytes()))
@@ -197,7 +199,7 @@ def test_regrouped_parameters_keep_their_optimizer_state(cli, whole, finished):
 
 @pytest.mark.parametrize(
     "scheduler",
-    ["pl_train.WarmupCosine", {"class_path": "ExponentialLR", "init_args": {"gamma": 0.9}, "interval": "step"}],
+    ["pl_train.WarmupCosine", slow({"class_path": "ExponentialLR", "init_args": {"gamma": 0.9}, "interval": "step"})],
     ids=["ours", "chained"],
 )
 def test_a_schedule_goes_on_as_if_the_new_values_had_always_stood(cli, scheduler):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import snapshot, write_config
+from helpers import slow, snapshot, write_config
 
 from pl_train.cli import main
 from pl_train.commands import estimate
@@ -93,13 +93,13 @@ def test_unused_parameters_are_no_fault_where_ddp_looks_for_them(cli, check):
     ("name", "topic", "words"),
     [
         ("Counting", "resume", "What differs: self.seen"),
-        ("GlobalStream", "resume", "the global flawed.noise"),
+        slow("GlobalStream", "resume", "the global flawed.noise"),
         (
             "Unseeded",
             "resume",
             "two runs from one seed part at step 0, so no resume can be exact. What differs: self.rng.",
         ),
-        ("Hidden", "resume", "not exact: stopped at step 4"),
+        slow("Hidden", "resume", "not exact: stopped at step 4"),
         ("Unopenable", "checkpoint", "it holds flawed.Keepsake"),
     ],
 )

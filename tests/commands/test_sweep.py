@@ -3,7 +3,7 @@ import signal
 
 import pytest
 import yaml
-from helpers import assert_same_run, snapshot, summary, write_config
+from helpers import assert_same_run, slow, snapshot, summary, write_config
 
 from pl_train.commands import grid
 
@@ -42,7 +42,9 @@ def test_it_goes_on_after_an_exception_and_a_kill(cli):
 
 
 @pytest.mark.parametrize(
-    ("number", "send", "status"), [(signal.SIGINT, os.killpg, 130), (signal.SIGTERM, os.kill, 143)], ids=["^C", "kill"]
+    ("number", "send", "status"),
+    [(signal.SIGINT, os.killpg, 130), slow(signal.SIGTERM, os.kill, 143)],
+    ids=["^C", "kill"],
 )
 def test_a_signal_stops_it_all_and_the_same_command_resumes(cli, number, send, status):
     cli.add("failing")

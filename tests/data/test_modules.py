@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import yaml
+from helpers import slow
 
 
 def numbers(start, count):
@@ -32,7 +33,9 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize(("data", "kill_at"), [(MIX, 6), (BUDGET, 5), (BOTH, 11)], ids=["mix", "budget", "interleaved"])
+@pytest.mark.parametrize(
+    ("data", "kill_at"), [slow(MIX, 6), slow(BUDGET, 5), (BOTH, 11)], ids=["mix", "budget", "interleaved"]
+)
 def test_two_ranks_share_the_data_and_resume_exactly(cli, data, kill_at):
     fit(cli, data, "whole").ok()
     first, second = (lines(cli.cwd / f"whole-{rank}.jsonl") for rank in (0, 1))

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import column, write_config
+from helpers import column, slow, write_config
 
 
 def expected(size):
@@ -22,7 +22,7 @@ def evaluate(cli, command, devices, **data):
 
 @pytest.mark.parametrize(
     ("command", "devices", "size"),
-    [("validate", 1, 101), ("validate", 2, 101), ("test", 3, 101), ("validate", 3, 2), ("validate", 3, 13)],
+    [("validate", 1, 101), slow("validate", 2, 101), ("test", 3, 101), ("validate", 3, 2), slow("validate", 3, 13)],
 )
 def test_each_sample_counts_once(cli, command, devices, size):
     assert evaluate(cli, command, devices, val_size=size) == pytest.approx(expected(size), rel=1e-6)
@@ -30,7 +30,7 @@ def test_each_sample_counts_once(cli, command, devices, size):
 
 @pytest.mark.parametrize(
     "kind",
-    ["generator", "sampler", "stream", "subset"],
+    [slow("generator"), "sampler", "stream", slow("subset")],
     ids=["shuffled", "own sampler", "uneven stream", "batch sampler"],
 )
 def test_other_loaders(cli, kind):
@@ -43,7 +43,7 @@ def test_several_loaders(cli):
     assert (metrics["count/dataloader_idx_0"], metrics["count/dataloader_idx_1"]) == (101, 2)
 
 
-@pytest.mark.parametrize("size", [101, 2])
+@pytest.mark.parametrize("size", [101, slow(2)])
 def test_validation_inside_fit(cli, size):
     evaluate(cli, "fit", 3, val_size=size)
     for name, value in expected(size).items():

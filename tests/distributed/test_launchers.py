@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, assert_same_weights, column, remarks, summary, weights, write_config
+from helpers import assert_same_run, assert_same_weights, column, remarks, slow, summary, weights, write_config
 
 FIT = ["fit", "--config", "config.yaml"]
 DATA = {"size": 80}
@@ -51,6 +51,7 @@ def test_two_torchrun_agents_as_two_nodes(cli, self_launched):
     assert_same_run(the_only_run(cli), self_launched)
 
 
+@pytest.mark.slow
 def test_the_older_launcher_on_one_node(cli, self_launched):
     write_config(cli.cwd, data=DATA, evaluation={"test_after_fit": True})
     launcher(cli, "torch.distributed.launch", "--nproc-per-node", 2, "--master-port", free_port()).wait().ok()
@@ -77,7 +78,7 @@ def srun(cli, *flags, nodes=1, tasks=2, **more):
     return [task.wait() for task in started]
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [slow(1), 2])
 def test_a_slurm_job_is_warned_requeued_and_finds_its_own_run(cli, self_launched, nodes):
     write_config(cli.cwd, data=DATA)
     scontrol = cli.cwd / "scontrol"
@@ -117,7 +118,7 @@ def test_a_config_that_contradicts_the_launcher_is_refused_with_both_numbers(cli
         task.refused("holds other files")
 
 
-@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+@pytest.mark.parametrize("strategy", ["ddp_spawn", slow("ddp_notebook")])
 def test_lightnings_other_ways_to_start_ranks(cli, self_launched, strategy):
     write_config(cli.cwd, data=DATA, trainer={"devices": 2, "strategy": strategy})
     cli(*FIT).ok()
@@ -154,10 +155,10 @@ def is_gone(group):
 @pytest.mark.parametrize(
     ("how", "rank", "said"),
     [
-        ("raise", 0, "the user's own bug"),
+        slow("raise", 0, "the user's own bug"),
         ("raise", 2, "the user's own bug"),
         ("SIGKILL", 1, "Rank 1 was killed by SIGKILL"),
-        ("SIGKILL", 0, ""),
+        slow("SIGKILL", 0, ""),
     ],
 )
 def test_when_a_rank_dies_its_error_is_shown_and_nothing_is_left(cli, how, rank, said):

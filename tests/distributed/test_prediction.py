@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import write_config
+from helpers import slow, write_config
 
 from pl_train import ConfigError
 from pl_train.distributed.parts import split
@@ -32,7 +32,7 @@ def config(cli):
     write_config(cli.cwd, data={"val_size": 101})
 
 
-@pytest.mark.parametrize("kind", [None, "shuffled", "batch sampler", "stream", "divided stream"])
+@pytest.mark.parametrize("kind", [None, slow("shuffled"), slow("batch sampler"), "stream", slow("divided stream")])
 def test_ranks_and_a_kill_give_the_lines_of_one_process(cli, alone, kind):
     flags = [*PREDICT, "--trainer.devices", 3, *(["--data", "loaders.Data", "--data.kind", kind] if kind else [])]
     assert cli(*flags, env={"KILL": "predict:3"}).status == -9

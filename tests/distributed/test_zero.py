@@ -11,7 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import assert_same_run, assert_same_weights, checkpoint, column, remarks, uninstall, weights, write_config
+from helpers import (
+    assert_same_run,
+    assert_same_weights,
+    checkpoint,
+    column,
+    remarks,
+    slow,
+    uninstall,
+    weights,
+    write_config,
+)
 from safetensors.torch import load_file
 
 from pl_train import ConfigError, Run
@@ -146,7 +156,7 @@ def test_export_has_the_tied_weights_whole(shared_cli, finished):
     "trainer",
     [
         {"gradient_clip_val": 0.1, "devices": 3},
-        {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value", "precision": "bf16-mixed"},
+        slow({"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value", "precision": "bf16-mixed"}),
     ],
     ids=["norm-on-three-ranks", "value-under-autocast"],
 )
@@ -161,11 +171,11 @@ def test_clipping_matches_ddp(cli, trainer):
 @pytest.mark.parametrize(
     ("zero", "options"),
     [
-        ("1", {"trainer": {"devices": 3}, "model": "Restarting"}),
+        slow("1", {"trainer": {"devices": 3}, "model": "Restarting"}),
         ("2", {"bitsandbytes": True}),
-        ("3", {"bitsandbytes": True, "model": "Restarting"}),
-        ("2-offloaded", {"trainer": {"precision": "bf16-true"}, "model": "Restarting"}),
-        ("3-offloaded", {"trainer": {"precision": "bf16-true"}}),
+        slow("3", {"bitsandbytes": True, "model": "Restarting"}),
+        slow("2-offloaded", {"trainer": {"precision": "bf16-true"}, "model": "Restarting"}),
+        slow("3-offloaded", {"trainer": {"precision": "bf16-true"}}),
     ],
 )
 def test_a_killed_run_resumes_exactly(cli, zero, options):
@@ -247,7 +257,7 @@ def test_a_hooks_change_to_the_weights_and_their_average_are_kept(cli):
     assert_like_ddp(cli, "2")
 
 
-@pytest.mark.parametrize(("devices", "interrupt"), [(1, {}), (2, {"KILL": "step:4", "SIGNAL": "SIGINT"})])
+@pytest.mark.parametrize(("devices", "interrupt"), [(1, {}), slow(2, {"KILL": "step:4", "SIGNAL": "SIGINT"})])
 def test_the_module_is_plain_and_whole_afterwards(cli, devices, interrupt):
     config = yaml.safe_load((cli.cwd / configure(cli, "run", "3", trainer={"devices": devices})).read_text())
     del config["model"]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same_weights, checkpoint, column, remarks, summary, uninstall, weights, write_config
+from helpers import assert_same_weights, checkpoint, column, remarks, slow, summary, uninstall, weights, write_config
 
 from pl_train.cli import main
 
@@ -27,7 +27,7 @@ def state_widths(run, optimizer=0):
     return {names[n]: state["__bnb_optimizer_quant_state__"]["state1"].dtype for n, state in states.items()}
 
 
-@pytest.mark.parametrize("subclass", [False, True])
+@pytest.mark.parametrize("subclass", [False, slow(True)])
 def test_an_unmodified_module_keeps_all_but_the_width_of_its_state(cli, subclass):
     write_config(
         cli.cwd,

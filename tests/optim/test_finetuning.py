@@ -6,7 +6,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same_run, assert_same_weights, checkpoint, column, rows, summary, weights, write_config
+from helpers import assert_same_run, assert_same_weights, checkpoint, column, rows, slow, summary, weights, write_config
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 
@@ -93,7 +93,7 @@ def test_the_average_is_validated_saved_and_exported_and_leaves_training_alone(c
     assert_same_weights(safetensors.torch.load_file(cli.cwd / "out.safetensors"), weights(run, "best"))
 
 
-@pytest.mark.parametrize("more", [[], ["--bitsandbytes.linear", "true"], ["--trainer.devices", 2]], ids=str)
+@pytest.mark.parametrize("more", [[], slow(["--bitsandbytes.linear", "true"]), slow(["--trainer.devices", 2])], ids=str)
 def test_trainable_only_checkpoints(cli, more):
     write_config(cli.cwd, trainer={"max_epochs": 1})
     cli(*FIT, "--run.dir", "base").ok()
@@ -135,9 +135,9 @@ def test_seeded_validation_compares_across_epochs_and_leaves_training_alone(cli)
     "more",
     [
         {"zero": {"stage": 2}, "ema": {"decay": 0.9}, "bitsandbytes": True},
-        {"zero": {"stage": 3}},
-        {"speed": {"compile": False}, "ema": {"decay": 0.9}},
-        {"speed": True, "ema": {"decay": 0.9}},
+        slow({"zero": {"stage": 3}}),
+        slow({"speed": {"compile": False}, "ema": {"decay": 0.9}}),
+        slow({"speed": True, "ema": {"decay": 0.9}}),
     ],
     ids=["ZeRO 2", "ZeRO 3", "fused", "compiled"],
 )

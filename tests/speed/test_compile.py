@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import toy
-from helpers import assert_same_run, checkpoint, column, remarks, rows, weights, write_config
+from helpers import assert_same_run, checkpoint, column, matrix, remarks, rows, weights, write_config
 from torch._inductor import cpu_vec_isa
 
 import pl_train
@@ -71,6 +71,7 @@ def test_a_resume_is_exact_and_compiles_nothing_anew(shared_cli, fit, whole):
     assert counters(shared_cli, "whole")["fxgraph_cache_miss"]
 
 
+@pytest.mark.slow
 def test_with_two_ranks_and_8_bit_adam_a_resume_is_exact(shared_cli, fit, whole):
     flags = ("--trainer.devices=2", "--bitsandbytes=true")
     out = fit("config.yaml", "ranks", *flags).ok().out
@@ -143,7 +144,7 @@ NARROWED = {
 }
 
 
-@pytest.mark.parametrize("habit", NARROWED)
+@pytest.mark.parametrize("habit", matrix(NARROWED, quick=["branch"]))
 def test_of_another_step_the_submodules_are_compiled(shared_cli, fit, habit):
     model = {"class_path": "graphed.Habit", "init_args": {"habit": habit}}
     config = write_config(shared_cli.cwd, "habit.yaml", model=model, trainer={"max_epochs": 1}, speed={"fused": True})

@@ -1,13 +1,14 @@
 """`speed.cuda_graph` against the same run without it, bit for bit: on graph_tape.py's stand-in, and on a GPU if any."""
 
 import contextlib
+import gc
 import re
 import sys
 
 import graph_tape
 import pytest
 import torch
-from helpers import assert_same_run, checkpoint, column, summary, weights, write_config
+from helpers import assert_same_run, checkpoint, column, matrix, slow, summary, weights, write_config
 
 from pl_train.cli import main
 from pl_train.speed.graphs import feature
@@ -62,6 +63,7 @@ class Trial:
             del sys.modules["graphed"]
             torch.nn.modules.module._global_forward_hooks.clear()
             torch.compiler.reset()
+            gc.freeze()  # collecting the first run's loader iterators would wait 5 s for each of their workers
             print(DIVIDER)
             return fit("graphed")
 
@@ -92,7 +94,7 @@ def test_the_whole_step_with_a_schedule_dropout_validation_and_a_short_last_batc
 
 
 @pytest.mark.parametrize(
-    ("trainer", "replays"), [({}, 27), ({"accumulate_grad_batches": 3}, 26), ({"devices": 2}, 12)], ids=str
+    ("trainer", "replays"), [({}, 27), slow({"accumulate_grad_batches": 3}, 26), slow({"devices": 2}, 12)], ids=str
 )
 def test_logs_metrics_outputs_and_gradients_are_each_steps_own(trial, trainer, replays):
     out = trial("Chatty", trainer | {"callbacks": ["graphed.Collecting"], "max_epochs": 3})
@@ -100,7 +102,7 @@ def test_logs_metrics_outputs_and_gradients_are_each_steps_own(trial, trainer, r
     assert len(set(column(trial.cli.cwd / "graphed", "index"))) >= 4
 
 
-@pytest.mark.parametrize("trainer", [{}, {"accumulate_grad_batches": 2}, {"devices": 2}], ids=str)
+@pytest.mark.parametrize("trainer", [{}, slow({"accumulate_grad_batches": 2}), slow({"devices": 2})], ids=str)
 def test_the_guard_skips_a_replayed_step_and_restores_its_buffers(trial, trainer):
     poisoning = {"class_path": "graphed.Poisoning", "init_args": {"batches": [4]}}
     out = trial(trainer=trainer | {"callbacks": [poisoning], "log_every_n_steps": 4})
@@ -127,7 +129,12 @@ UPDATES = {
 }
 
 
-@pytest.mark.parametrize("reason", UPDATES)
+@pytest.mark.parametrize(
+    "reason",
+    matrix(
+        UPDATES, quick=["gradients are accumulated", "the ranks exchange gradients", "AdamW8bit is not torch's fused"]
+    ),
+)
 def test_an_update_that_cannot_be_replayed_stays_outside(trial, reason):
     keys = UPDATES[reason]
     is_fused = not keys.keys() & {"optimizer", "bitsandbytes"}  # a run without graphs needs some part to apply
@@ -202,7 +209,10 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.parametrize(
+    "habit",
+    matrix(HABITS, quick=["global_step", "batch_idx", "random", "attribute", "item", "metric", "print", "batch"]),
+)
 def test_a_step_that_needs_its_python_is_not_replayed(trial, habit):
     out = trial(("Habit", {"habit": habit}), {"devices": 2 if habit in ("ranks", "listed parameter") else 1})
     assert re.search(f"{NONE}(the step )?{HABITS[habit]}", out) and replayed(out) == 0
@@ -224,7 +234,9 @@ CHANGES |= {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "change", matrix(CHANGES, quick=["attribute", "new memory", "tensor in place", "weight decay", "forward hook"])
+)
 def test_a_change_between_two_steps_takes_effect(trial, change):
     out = trial(("Changing", {"change": change}))
     news = re.findall(r"From step \d+ (.*)\.", out)
@@ -286,7 +298,15 @@ def test_graphs_are_freed_for_other_work_when_gpu_memory_is_low(trial):
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"model": "Flat"}, {"model": "Chatty"}, {"bitsandbytes": True}, {"trainer": {"devices": 2}}], ids=str
+    "keys",
+    [
+        {},
+        slow({"model": "Flat"}),
+        slow({"model": "Chatty"}),
+        slow({"bitsandbytes": True}),
+        slow({"trainer": {"devices": 2}}),
+    ],
+    ids=str,
 )
 def test_compiled_and_with_any_rates_a_resume_is_exact(trial, keys):
     trainer = keys.get("trainer", {}) | {"callbacks": ["graphed.Killable"], "max_epochs": 3}

@@ -1,7 +1,7 @@
 """Recomputed activations and automatic micro-batches."""
 
 import pytest
-from helpers import assert_same_run, assert_same_weights, weights, write_config
+from helpers import assert_same_run, assert_same_weights, slow, weights, write_config
 
 CRAMPED = {"class_path": "speedy.Cramped"}
 AUTO = {"global_batch_size": 12, "auto_micro_batch": True}
@@ -29,7 +29,7 @@ def test_recomputing_a_class_that_is_never_called_is_refused(cli, name, hint):
     cli("fit", "--config", write_config(cli.cwd, activation_checkpointing=[name])).refused(name, hint)
 
 
-@pytest.mark.parametrize(("fits", "size"), [("5", 4), ("6,4", 3)], ids=["one rank", "two ranks"])
+@pytest.mark.parametrize(("fits", "size"), [("5", 4), slow("6,4", 3)], ids=["one rank", "two ranks"])
 def test_the_largest_batch_that_fits_trains_as_if_it_had_been_given(cli, fits, size):
     shared = {"model": CRAMPED, "trainer": {"devices": len(fits.split(",")), "max_epochs": 2}}
     shared |= {"checkpoint": {"every_steps": 1}, "lr_scheduler": "pl_train.WarmupCosine"}

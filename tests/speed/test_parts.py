@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same_run, checkpoint, column, summary, weights, write_config
+from helpers import assert_same_run, checkpoint, column, slow, summary, weights, write_config
 
 from pl_train.cli import main
 from pl_train.speed import features
@@ -55,7 +55,9 @@ def deferring(cli, *arguments, **options):
     return cli.fork(command, **options).wait()
 
 
-@pytest.mark.parametrize("trainer", [{"accumulate_grad_batches": 2}, {"devices": 2}], ids=["accumulated", "two ranks"])
+@pytest.mark.parametrize(
+    "trainer", [{"accumulate_grad_batches": 2}, slow({"devices": 2})], ids=["accumulated", "two ranks"]
+)
 def test_the_deferred_guard_skips_and_restores_buffers_as_the_blocking_one(cli, trainer):
     trainer = trainer | {"log_every_n_steps": 4}
     model = {"norm": True, "bad_steps": [0, 5, 6, 14]}

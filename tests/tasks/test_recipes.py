@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import pytest
+from helpers import slow
 
 RECIPES = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.yaml"))
 BRIEFLY = [
@@ -30,7 +31,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [slow(name) if name == "gpt_medium" else name for name in RECIPES])
 def test_a_recipe_trains_and_validates(cli, fit, name):
     if name == "stage2":
         fit("stage1")
