@@ -33,7 +33,7 @@ def test_it_trains(cli, name):
     ("name", "more"),
     [
         ("Defaults", {}),
-        ("Collecting", {}),
+        slow("Collecting", {}),
         slow("Sparse", {"trainer": {"devices": 2}, "data": {"size": 80}}),
         ("TwoLosses", {"data": {"class_path": "habits.TwoLoaders"}}),
     ],

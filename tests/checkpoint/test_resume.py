@@ -80,23 +80,19 @@ def kill_and_finish(cli, arguments, kills):
     return "".join(result.out for result in results[: [*statuses, 0].index(0) + 1])
 
 
-@pytest.mark.parametrize(
-    "case",
-    matrix(
-        CASES,
-        quick=[
-            "plain",
-            "persistent workers, short epochs",
-            "stream",
-            "custom sampler",
-            "loader with a state_dict",
-            "accumulation, mid-epoch validation",
-            "manual optimization",
-            "epoch hook with effects",
-            "8-bit",
-        ],
-    ),
-)
+QUICK = [
+    "plain",
+    "persistent workers, short epochs",
+    "stream",
+    "custom sampler",
+    "loader with a state_dict",
+    "accumulation, mid-epoch validation",
+    "manual optimization",
+    "epoch hook with effects",
+]
+
+
+@pytest.mark.parametrize("case", matrix(CASES, QUICK))
 def test_many_kills_change_nothing(cli, case):
     fit = ["fit", "--config", write_config(cli.cwd, **CASES[case])]
     whole = cli(*fit, "--run.dir", "whole").ok()

@@ -35,7 +35,7 @@ def finished(cli, whole):
         ("SIGTERM", "step:14", 143, 14),
         slow("SIGINT", "step:7", 130, 7),
         slow("SIGUSR1", "step:20", 143, 20),
-        ("SIGTERM", "validation:2", 143, 10),
+        slow("SIGTERM", "validation:2", 143, 10),
     ],
 )
 def test_a_signal_to_the_whole_job_loses_no_step(cli, whole, name, place, status, step):

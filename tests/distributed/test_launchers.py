@@ -133,6 +133,7 @@ def test_nodes_that_start_their_own_ranks(cli, self_launched):
     assert_same_run(the_only_run(cli), self_launched)
 
 
+@pytest.mark.slow
 def test_ranks_in_new_interpreters_as_on_gpus(cli, self_launched):
     def script():
         import threading

@@ -105,6 +105,7 @@ def test_deepspeed_is_quiet_and_leaves_only_its_config(shared_cli, finished):
     assert (zero["stage"], zero["offload_param"], zero["reduce_bucket_size"]) == (3, {"device": "cpu"}, 3000)
 
 
+@pytest.mark.slow
 def test_a_command_that_imports_the_optional_libraries_itself_is_quiet_too(cli):
     """The other tests' commands inherit them."""
     keys = {"optimizer": "AdamW", "bitsandbytes": True, "wandb": {"mode": "offline"}}
@@ -200,6 +201,7 @@ def test_a_run_resumes_at_another_stage_and_under_ddp_and_back(cli):
     assert_like_ddp(cli, "mixed")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_other_ranks_with_a_new_learning_rate(cli):
     def commands():
         for zero in (None, "3"):
