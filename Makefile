@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 ONLY :=
 
-.PHONY: quickstart test test-all lint
+.PHONY: quickstart test test-all lint docs
 
 quickstart: .venv/installed
 	$(BIN)/pl-train fit --config quickstart
@@ -19,6 +19,11 @@ lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	$(BIN)/python -m pl_train.commands.reference > docs/reference.md
+	sed -i.old '/^<!-- `make docs`/q' docs/features.md && rm docs/features.md.old
+	{ echo; $(BIN)/python -m pl_train.commands.reference features; } >> docs/features.md
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

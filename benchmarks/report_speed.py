@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 
 REPORT = """
-import sys, pathlib, pl_train.tracking.report as r
+import sys, pathlib, pl_train.commands.report as r
 r.report([pathlib.Path(sys.argv[1])], *map(pathlib.Path, sys.argv[2:]))
 """
 PARSE_ALL = """

@@ -33,8 +33,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
+from pl_train.features.logging.throughput import peak_memory
 from pl_train.run import Run
-from pl_train.speed.throughput import peak_memory
 from pl_train.tasks.gpt import Block
 
 WARM_UP = 5  # steps that are not timed; compiling falls in them

@@ -10,9 +10,9 @@ import multiprocessing
 import os
 import re
 import socket
+import tempfile
 import warnings
 from collections.abc import Iterable
-from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pl_train.distributed.zero import ZeroSettings, zero_strategy
+from pl_train.features.zero import Settings as ZeroSettings
+from pl_train.features.zero.config import derive_config
+from pl_train.features.zero.strategy import ZeroStrategy
+from pl_train.runtime.layout import find_layout
+from pl_train.runtime.rank_group import RankGroup
 
 WIDTH, STEPS = 1024, 3
 SETUPS = {"DDP": None} | {f"stage {stage}": ZeroSettings(stage) for stage in (1, 2, 3)}
@@ -90,17 +94,19 @@ class Meter(Callback):
 def train(rank: int, port: int, args: argparse.Namespace, zero: ZeroSettings | None, eight_bit: bool, out: Any) -> None:
     launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": args.ranks, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in launch.items()}, MASTER_ADDR="127.0.0.1")
-    meter = Meter()
-    trainer = Trainer(
-        strategy=zero_strategy(zero, {"precision": args.precision}, None, timedelta(minutes=5)) if zero else "ddp",
-        accelerator="cpu",
-        devices=args.ranks,
-        precision=args.precision,
-        max_steps=STEPS,
-        callbacks=[meter],
-        barebones=True,
-    )
-    trainer.fit(Stack(args.layers, eight_bit), DataLoader(torch.randn(STEPS * args.ranks, WIDTH)))  # type: ignore[arg-type]
+    meter, ranks = Meter(), RankGroup(find_layout({"accelerator": "cpu", "devices": args.ranks, "num_nodes": 1}))
+    with ranks.process_group("gloo", torch.device("cpu"), None), tempfile.TemporaryDirectory() as folder:
+        config = zero and derive_config(zero, {"precision": args.precision})
+        trainer = Trainer(
+            strategy=ZeroStrategy(config, Path(folder, "deepspeed.json"), ranks) if config else "ddp",
+            accelerator="cpu",
+            devices=args.ranks,
+            precision=args.precision,
+            max_steps=STEPS,
+            callbacks=[meter],
+            barebones=True,
+        )
+        trainer.fit(Stack(args.layers, eight_bit), DataLoader(torch.randn(STEPS * args.ranks, WIDTH)))  # type: ignore[arg-type]
     out.put(meter.figures)
 
 

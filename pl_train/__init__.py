@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pl_train.errors import ConfigError, TrainingError
 
 if TYPE_CHECKING:
-    from pl_train.optim.schedules import WarmupCosine, WarmupLinear, WarmupStep
+    from pl_train.features.optimizer.schedules import WarmupCosine, WarmupLinear, WarmupStep
     from pl_train.run import Run
 
 __version__ = "0.1.0"
@@ -17,4 +17,4 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `--help` and `report` should not pay.
     if name not in __all__:
         raise AttributeError(f"module 'pl_train' has no attribute {name!r}")
-    return getattr(import_module("pl_train.run" if name == "Run" else "pl_train.optim.schedules"), name)
+    return getattr(import_module("pl_train.run" if name == "Run" else "pl_train.features.optimizer.schedules"), name)

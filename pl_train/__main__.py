@@ -1,3 +1,5 @@
+"""`python -m pl_train`."""
+
 import sys
 
 from pl_train.cli import main

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pl_train
-from pl_train.commands import helping
-from pl_train.commands.helping import COMMANDS
+from pl_train.commands import help
+from pl_train.commands.help import COMMANDS
 from pl_train.errors import ConfigError, Stopped, TrainingError, suggest
 
 
@@ -40,7 +40,7 @@ def _dispatch(arguments: list[str]) -> int:
         arguments = arguments[1 if "=" in arguments[0] else 2 :]
     command, *rest = arguments or ["--help"]
     if command in ("--help", "-h"):
-        print(helping.overview())
+        print(help.overview())
     elif command == "--version":
         print(f"pl-train {pl_train.__version__}")
     elif command.partition("=")[0] == "--print_completion":
@@ -60,7 +60,7 @@ def _on_folders(command: str, arguments: list[str]) -> None:
     parser = ArgumentParser(f"pl-train {command}", description=COMMANDS[command])
     parser.add_argument("folders", nargs="+" if command == "report" else 1, type=Path, metavar="DIR")
     if command == "report":
-        from pl_train.tracking.report import report
+        from pl_train.commands.report import report
 
         parser.add_argument("--out", type=Path, metavar="FILE.html", help="also write a page with the curves")
         options = parser.parse_args(arguments)
@@ -77,36 +77,37 @@ def _on_config(command: str, arguments: list[str], command_line: str) -> int:
 
     configs, overrides = flags.split(arguments)
     if flags.take(overrides, "help"):
-        print(helping.for_command(command))
+        print(help.for_command(command))
         return 0
     topics = {name: flags.take(overrides, name)[-1] for name in dict(overrides) if name.endswith(".help")}
     printing = flags.take(overrides, "print_config")
     out = flags.take(overrides, "out") if command == "export" else []
     axes = flags.take(overrides, "grid") if command == "sweep" else []
-    values = layers.Layers(configs, overrides).values  # a missing or broken file is told before torch has loaded
+    values = layers.Layers(configs, overrides).values  # a missing or broken file is reported before torch has loaded
+
+    is_sweep = command == "sweep" and not topics and not printing
+    points = grid.read(axes, [name for name, _ in overrides]) if is_sweep else {}
+    if command == "export" and not (out or topics or printing):
+        raise ConfigError("export needs `--out FILE.safetensors`.")
+    from pl_train.run import CommandRun  # only now, as it imports torch
 
     if topics:
         for name, value in topics.items():
-            print(helping.for_key(name.removesuffix(".help"), None if value == "true" else value, values))
+            print(help.for_key(name.removesuffix(".help"), None if value == "true" else value, values))
     elif printing:
-        print(helping.printed_config(pl_train.Run(configs, overrides)._config, printing[-1]), end="")
+        print(help.printed_config(CommandRun(configs, overrides).config, printing[-1]), end="")
     elif command == "check":
         from pl_train.commands.check import check
 
         return check(configs, overrides)
     elif command == "sweep":
-        points = grid.read(axes, [name for name, _ in overrides])
-        from pl_train.commands.sweep import sweep  # only now, as it imports torch
+        from pl_train.commands.sweep import sweep
 
         return sweep(configs, overrides, points, command_line)
     elif command == "export":
-        if not out:
-            raise ConfigError("export needs `--out FILE.safetensors`.")
-        pl_train.Run(configs, overrides).export(out[-1])
+        CommandRun(configs, overrides).export(out[-1])
     else:
         # `wandb agent` learns nothing from a run that does not log to it.
         wants_wandb = command == "fit" and "WANDB_SWEEP_ID" in os.environ and "WandbLogger" not in str(values)
-        run = pl_train.Run([{"wandb": True}, *configs] if wants_wandb else configs, overrides)
-        run._command_line = command_line
-        run._fit(()) if command == "fit" else getattr(run, command)()
+        getattr(CommandRun([{"wandb": True}, *configs] if wants_wandb else configs, overrides, command_line), command)()
     return 0

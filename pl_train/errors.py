@@ -1,4 +1,4 @@
-"""The failures that are told in a few lines instead of a traceback."""
+"""Errors that are reported in a few lines, without a traceback, and helpers for their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ class ConfigError(Exception):
 
 
 class TrainingError(Exception):
-    """The run could not go on, for a reason that the message gives in full. Exit status 1."""
+    """The run failed for a reason that the message explains. Exit status 1."""
 
 
 class Stopped(BaseException):
@@ -22,7 +22,7 @@ class Stopped(BaseException):
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest valid name; empty if none is near."""
+    """Return " Did you mean ...?" with the closest valid name, or "" if none is close."""
     nearest = difflib.get_close_matches(wrong, list(valid), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
@@ -31,10 +31,20 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+def abbreviate(names: Iterable[str], limit: int = 6) -> str:
+    """Join the first `limit` names, and count the others."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return is_torchs or isinstance(error, MemoryError)
+
+
 def require_extra(module: str, extra: str, needed_by: str) -> None:
     """Refuse, with the install command, when `module` of the package's `extra` is not installed."""
     if find_spec(module) is None:
         raise ConfigError(
-            f"{needed_by} needs {module}, which is not installed. "
-            f"Run this in the pl-train checkout: pip install '.[{extra}]'"
+            f"{needed_by} needs {module}. To install it, in the pl-train checkout: pip install '.[{extra}]'"
         )

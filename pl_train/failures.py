@@ -1,15 +1,15 @@
-"""Tells a wrong config from a failed run, and adds what would help."""
+"""Tells a wrong config from a failed run, and adds advice to the error."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from pl_train.distributed.launch import LOST_PEER
-from pl_train.errors import ConfigError, TrainingError
+from pl_train.errors import ConfigError, TrainingError, is_out_of_memory
+from pl_train.feature import Context
+from pl_train.runtime.launcher import LOST_PEER
 
 OUT_OF_MEMORY = (
     "Out of memory. These keys would help: a smaller batch size with trainer.accumulate_grad_batches, or "
@@ -20,26 +20,25 @@ LIBRARIES = ("lightning", "lightning_utilities", "pl_train", "torch", "contextli
 
 
 @contextmanager
-def explained(log: Callable[[str], None], trainer: Callable[[], Trainer | None]) -> Iterator[None]:
+def explained(context: Context) -> Iterator[None]:
     try:
         yield
     except (ConfigError, TrainingError) as error:
-        log(f"{error}\n")
+        context.console.log(f"{error}\n")
         raise
     except Exception as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             error.add_note(OUT_OF_MEMORY)
-        log(traceback.format_exc())
-        if refusal := _refusal(error, trainer()):
+        context.console.log(traceback.format_exc())
+        if refusal := _refusal(error, context.trainer):
             raise ConfigError(refusal) from None
         raise
 
 
 def _refusal(error: Exception, trainer: Trainer | None) -> str | None:
-    """What Lightning or torch said, if it was about the setup and none of the user's code was running."""
-    modules = [
-        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)
-    ]
+    """Return Lightning's or torch's message, if it is about the setup and none of the user's code was running."""
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
     if not all(name in LIBRARIES for name in modules) or LOST_PEER.search(str(error)):
         return None
     if "Error(s) in loading state_dict" in str(error):

@@ -1,32 +1,30 @@
 """`Run`: the one path that the command line and a notebook both take."""
 
+import html
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from pl_train import plan
-from pl_train.checkpoint import storage
-from pl_train.checkpoint.export import check_target, write_safetensors
-from pl_train.checkpoint.start import Start, peek
+from pl_train import start as starts
+from pl_train.compat.trainer import forget_trainer
 from pl_train.config.checked import Config
 from pl_train.config.layers import Source, escape
-from pl_train.distributed.launch import LOST_PEER, Ranks
-from pl_train.distributed.ranks import Layout, find_layout
-from pl_train.distributed.team import Team
 from pl_train.errors import Stopped, TrainingError, require_extra
-from pl_train.internals.trainer import forget_trainer
-from pl_train.isolation import isolated
-from pl_train.job import Job
-from pl_train.rundir import RunDir
-from pl_train.tracking import curves, notebook
-from pl_train.tracking.progress import duration, print_block
-from pl_train.tracking.record import best_of
+from pl_train.execute import execute, execute_as, load_model
+from pl_train.export import check_target, write_safetensors
+from pl_train.feature import Context, Start
+from pl_train.runtime import checkpoint_io, curves
+from pl_train.runtime.console import duration, print_block
+from pl_train.runtime.isolation import isolated
+from pl_train.runtime.launcher import LOST_PEER, local_ranks
+from pl_train.runtime.layout import Layout, find_layout
+from pl_train.runtime.rank_group import RankGroup
+from pl_train.runtime.run_dir import RunDir, describe_best
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,7 +55,7 @@ class Run:
         self._overrides = _pairs(overrides)
         self._objects = {key: value for key, value in {"model": model, "data": data}.items() if value is not None}
         self._command_line: str | None = None
-        self._job: Job | None = None
+        self._context: Context | None = None
         with isolated():
             self._config = Config(self._sources, self._overrides, self._objects)
         named = self._config.settings.run.dir
@@ -74,15 +72,15 @@ class Run:
         return self
 
     def validate(self, overrides: Overrides = ()) -> dict[str, float]:
-        """The metrics of the best checkpoint on the validation data, also written to eval/validate.json."""
+        """Evaluate the best checkpoint on the validation data. Return the metrics, which eval/validate.json gets."""
         return self._execute("validate", overrides)
 
     def test(self, overrides: Overrides = ()) -> dict[str, float]:
-        """The metrics of the best checkpoint on the test data, also written to eval/test.json."""
+        """Evaluate the best checkpoint on the test data. Return the metrics, which eval/test.json gets."""
         return self._execute("test", overrides)
 
     def predict(self, overrides: Overrides = ()) -> Any:
-        """The path of predictions.jsonl; or, with `return_predictions`, this rank's predictions."""
+        """Write predictions.jsonl and return its path or, with `return_predictions`, this rank's predictions."""
         return self._execute("predict", overrides)
 
     def export(self, out: str | Path, overrides: Overrides = ()) -> Path:
@@ -90,20 +88,20 @@ class Run:
         with isolated():
             check_target(out := Path(out).expanduser())
             config = self._configure(overrides)
-            start = plan.plan_evaluation(config, None)
-            print(*start.messages)
-            checkpoint = peek(start.ckpt_path, config.settings.trusted) if start.ckpt_path else {}
-            if "state_dict" in checkpoint and not storage.ours(checkpoint).get("left_out"):
-                write_safetensors(checkpoint["state_dict"], out)
-            else:
-                write_safetensors(_loaded(config, start).model.state_dict(), out)
+            start = starts.for_evaluation(config, "export")
+            print_block({"using": start.source})
+            checkpoint = checkpoint_io.peek(start.ckpt_path, config.settings.trusted) if start.ckpt_path else {}
+            is_complete = "state_dict" in checkpoint and not checkpoint_io.left_out(checkpoint)
+            state = checkpoint["state_dict"] if is_complete else _load_model(config, start).model.state_dict()
+            write_safetensors(state, out)
         return out
 
     def _fit(self, overrides: Overrides) -> None:
         has_trained = self._execute("fit", overrides)
-        is_tested = self._dir is not None and (RunDir(self._dir).eval / "test.json").exists()
-        if self._latest.settings.evaluation.test_after_fit and (has_trained or not is_tested):
-            self._execute("test", [*_pairs(overrides), ("ckpt_path", None), ("wandb", False)])
+        assert self._dir
+        for section in self._latest.sections:
+            if follow_up := section.follow_up(RunDir(self._dir), has_trained):
+                self._execute(follow_up[0], [*_pairs(overrides), *follow_up[1].items()])
 
     def _configure(self, overrides: Overrides) -> Config:
         pinned = [("run.dir", escape(str(self._dir)))] if self._is_dir_ours else []
@@ -114,47 +112,44 @@ class Run:
     def _execute(self, command: str, overrides: Overrides) -> Any:
         with isolated(), ExitStack() as claims:
             config = self._configure(overrides)
-            layout = find_layout(config.values["trainer"])
-            plan.refuse_impossible(config, command, layout)
-            team = Team(layout, timedelta(minutes=config.settings.distributed.timeout_minutes))
-            start = team.decide(partial(plan.plan_fit if command == "fit" else plan.plan_evaluation, config, claims))
+            ranks = RankGroup(config.validate(command, find_layout(config.values["trainer"])))
+            choose = starts.for_fit if command == "fit" else partial(starts.for_evaluation, command=command)
+            start = ranks.decide(partial(choose, config, claims=claims))
             if command == "fit" or self._dir is None:
                 self._dir = start.run_dir.path
                 self._is_dir_ours = command == "fit" or start.ckpt_path is None
             if start.is_finished:
-                self._say_finished(config, start, team)
+                self._say_finished(config, start, ranks)
                 return False
             for given in self._objects.values():
                 forget_trainer(given)
-            job = Job(command, config, start, team, self._command_line)
-            if layout.launcher is None and layout.per_node > 1:
-                ranks = Ranks(team.layout, job.run_as, mentions=repr(config.values))
-                claims.enter_context(ranks.running())
-                team.check_alive = ranks.check_alive
+            context = Context(command, config, start, ranks, self._command_line)
+            if ranks.layout.launcher is None and ranks.layout.per_node > 1:
+                claims.enter_context(local_ranks(ranks, partial(execute_as, context), mentions=repr(config.values)))
             try:
-                return job.run()
+                result = execute(context)
+                return True if command == "fit" else result
             except RuntimeError as error:
-                if layout.launcher and LOST_PEER.search(str(error)):
-                    raise TrainingError(f"Rank {team.rank} stops, because another rank has died.") from None
+                if ranks.layout.launcher and LOST_PEER.search(str(error)):
+                    raise TrainingError(f"Rank {ranks.rank} stops, because another rank has died.") from None
                 raise
             finally:
-                self._job = job if hasattr(job, "trainer") else None
+                self._context = context if context.trainer else None
 
-    def _say_finished(self, config: Config, start: Start, team: Team) -> None:
-        summary = start.run_dir.read_summary()
-        if team.rank == 0 and not config.settings.run.quiet:
+    def _say_finished(self, config: Config, start: Start, ranks: RankGroup) -> None:
+        if ranks.rank == 0 and not config.settings.run.quiet:
             print(f"{start.run_dir.path} is finished. A larger trainer.max_steps or trainer.max_epochs continues it.")
-            print_block(best_of(summary))
-        if self._objects and self._job is None and start.ckpt_path:
-            self._job = _loaded(config, start)  # a cell that is run again has made a new, untrained model
+            print_block(describe_best(start.run_dir.read_summary()))
+        if self._objects and self._context is None and start.ckpt_path:
+            self._context = _load_model(config, start)  # a cell that is run again has made a new, untrained model
 
     @property
-    def _built(self) -> Job:
-        if self._job is None:
+    def _built(self) -> Context:
+        if self._context is None:
             with isolated():
                 config = self._configure(())
-                self._job = _loaded(config, plan.plan_evaluation(config, None))
-        return self._job
+                self._context = _load_model(config, starts.for_evaluation(config, "export"))
+        return self._context
 
     def _given_or_built(self, key: str) -> Any:
         return self._objects[key] if key in self._objects else getattr(self._built, key)
@@ -170,6 +165,7 @@ class Run:
 
     @property
     def trainer(self) -> Trainer:
+        assert self._built.trainer
         return self._built.trainer
 
     @property
@@ -186,34 +182,48 @@ class Run:
         return pandas.DataFrame(self._rows())
 
     def plot(self, *metrics: str) -> "Figure":
-        """The curves of the named metrics, or of all."""
+        """Plot the named metrics, or all of them."""
         return curves.plot(self._rows(), metrics or None)
 
     def _rows(self) -> list[dict[str, Any]]:
-        return curves.read_metrics(self._dir) if self._dir else []
+        return RunDir(self._dir).read_metrics() if self._dir else []
 
-    def _facts(self) -> dict[str, str]:
+    def _describe(self) -> dict[str, str]:
         summary = RunDir(self._dir).read_summary() if self._dir else {}
-        facts = {"run": str(self._dir or self._config.name), "status": summary.get("status", "not started")}
-        facts["model"] = (self._config.values["model"] or {}).get("class_path", "none")
+        lines = {"run": str(self._dir or self._config.name), "status": summary.get("status", "not started")}
+        lines["model"] = (self._config.values["model"] or {}).get("class_path", "none")
         with suppress(KeyError):
-            facts["trained"] = f"{summary['step']:,} steps in {duration(summary['timings']['seconds'])}"
-        return facts | best_of(summary)
+            lines["trained"] = f"{summary['step']:,} steps in {duration(summary['timings']['seconds'])}"
+        return lines | describe_best(summary)
 
     def __repr__(self) -> str:
-        return f"Run({', '.join(f'{name}: {text}' for name, text in self._facts().items())})"
+        return f"Run({', '.join(f'{name}: {text}' for name, text in self._describe().items())})"
 
     def _repr_html_(self) -> str:
-        return notebook.table(self._facts())
+        row = "<tr><th style='text-align:right'>{}</th><td style='text-align:left'>{}</td></tr>"
+        rows = (row.format(html.escape(name), html.escape(text)) for name, text in self._describe().items())
+        return f"<table>{''.join(rows)}</table>"
+
+
+class CommandRun(Run):
+    """`Run` as the commands use it. It is not exported: it shows the config, and any signal raises `Stopped`."""
+
+    def __init__(
+        self, config: Source | Sequence[Source], overrides: Overrides, command_line: str | None = None
+    ) -> None:
+        super().__init__(config, overrides)
+        self.config, self._command_line = self._config, command_line
+
+    def fit(self, overrides: Overrides = ()) -> Run:
+        self._fit(overrides)
+        return self
 
 
 def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
     return list(overrides.items() if isinstance(overrides, Mapping) else overrides)
 
 
-def _loaded(config: Config, start: Start) -> Job:
-    layout = Layout(devices=1)
-    plan.refuse_impossible(config, "export", layout)
-    job = Job("export", config, start, Team(layout, timedelta()), None)
-    job.load_model(start.ckpt_path)
-    return job
+def _load_model(config: Config, start: Start) -> Context:
+    context = Context("export", config, start, RankGroup(config.validate("export", Layout(devices=1))), None)
+    load_model(context)
+    return context

@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pl_train.speed import features
-from pl_train.speed.graphs import cuda
+from pl_train.features import speed
+from pl_train.features.speed.graphs import cuda
 
 WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -84,7 +84,7 @@ class Graph:
 
 
 class Cuda:
-    """What pl_train.speed.graphs.cuda calls of `torch.cuda`."""
+    """What pl_train.features.speed.graphs.cuda calls of `torch.cuda`."""
 
     CUDAGraph = Graph
     graph_pool_handle = dict  # of the storages that its graphs have made, by address
@@ -133,5 +133,5 @@ def fill(pool, byte):
 
 def install():
     cuda.torch = types.SimpleNamespace(cuda=Cuda(), OutOfMemoryError=torch.OutOfMemoryError)
-    features.runs_ahead = lambda device: True
+    speed.is_asynchronous = lambda device: True
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # a tape cannot see into Inductor's kernels

@@ -12,7 +12,7 @@ PROGRAMS = Path(__file__).with_name("programs")  # scripts and notebook cells
 LABELS = (
     *("run", "to resume", "resuming", "devices", "precision", "model", "batch", "length", "optimizer", "groups"),
     *("weights", "train mode", "8-bit", "zero", "ema", "wandb", "speed", "recomputed", "micro-batch", "MFU"),
-    *("untried", "debug", "checkpoints", "finished", "skipped", "advice", "best", "next", "saved"),
+    *("untested", "using", "debug", "checkpoints", "finished", "skipped", "advice", "best", "next", "saved"),
 )
 SUMMARY_ROW = re.compile(rf"^({'|'.join(f'{label:<12}' for label in LABELS)}).*\n( {{12}}.*\n)*", re.MULTILINE)
 PROGRESS_LINE = re.compile(r"^step \d+(/\d+)?  epoch \d+.*\n", re.MULTILINE)

@@ -8,7 +8,7 @@ from helpers import write_config
 
 import pl_train
 from pl_train.cli import main
-from pl_train.commands.helping import COMMANDS
+from pl_train.commands.help import COMMANDS
 from pl_train.config import schema
 
 

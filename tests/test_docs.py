@@ -13,7 +13,8 @@ from pydoc_data.topics import topics
 import pytest
 from helpers import matrix
 
-from pl_train.commands import keys, reference
+from pl_train.commands import reference
+from pl_train.config import keys
 
 ROOT = Path(__file__).parents[1]
 SHORT = ["--trainer.max_steps=2", "--trainer.limit_train_batches=2", "--trainer.limit_val_batches=2"]
@@ -61,9 +62,9 @@ def test_the_commands_of_a_page_work(cli, project, page):
         assert result.status == 0, f"pl-train {shlex.join(words)}\n{result.out}"
 
 
-def test_the_reference_is_up_to_date():
-    how = "python -m pl_train.commands.reference > docs/reference.md"
-    assert (ROOT / "docs" / "reference.md").read_text() == reference.page(), f"Run: {how}"
+def test_the_generated_pages_are_up_to_date():
+    assert (ROOT / "docs/reference.md").read_text() == reference.page(), "Run: make docs"
+    assert (ROOT / "docs/features.md").read_text().endswith(reference.feature_tables()), "Run: make docs"
 
 
 def test_each_key_has_its_meaning_in_its_docstring():

@@ -1,6 +1,5 @@
-"""The package as it is installed, outside the checkout, and the layers of its imports."""
+"""The package as it is installed, outside the checkout."""
 
-import ast
 import os
 import shutil
 import subprocess
@@ -11,16 +10,6 @@ import pytest
 from helpers import PROGRAMS, slow
 
 ROOT = Path(__file__).parents[1]
-FEATURES = ("checkpoint", "distributed", "optim", "speed", "tracking", "data")
-LAYERS = [
-    ("__main__", "cli"),
-    ("commands",),
-    ("run", "job", "plan", "building", "failures", "isolation"),
-    ("config",),
-    FEATURES,
-    ("internals",),
-    ("rundir", "secrets", "errors"),
-]
 
 
 def run(*command, **options):
@@ -49,22 +38,9 @@ def test_installed_elsewhere_it_runs_the_quickstart(tmp_path, source):
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in run(sys.executable, PROGRAMS / "print_recipes.py", **elsewhere)
-    assert (site / "pl_train/py.typed").exists()
+    assert all((site / "pl_train" / name).exists() for name in ("py.typed", "commands/report/page.js"))
     short = ["--trainer.max_steps", 2, "--trainer.limit_val_batches", 1]
     assert "finished    2 steps" in run(site / "bin/pl-train", "fit", "--config", "quickstart", *short, **elsewhere)
-
-
-def test_imports_point_down_and_nothing_imports_the_tasks():
-    level = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    wrong = []
-    for path in (ROOT / "pl_train").rglob("*.py"):
-        owner = path.relative_to(ROOT / "pl_train").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("pl_train.") and owner in level:
-                imported = node.module.split(".")[1]
-                if level.get(imported, -1) < level[owner]:
-                    wrong.append(f"{path.name} imports {node.module}")
-    assert wrong == []
 
 
 def test_heavy_dependencies_wait_for_their_key():

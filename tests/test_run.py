@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import re
 import shutil
 import signal
 import sys
@@ -29,7 +30,7 @@ from helpers import (
 
 import pl_train
 from pl_train.cli import main
-from pl_train.rundir import RunDir
+from pl_train.runtime.run_dir import RunDir
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 
@@ -79,8 +80,8 @@ def test_a_terminal_gets_a_bar_that_stays_out_of_the_log(cli):
     write_config(cli.cwd, trainer={"max_epochs": 1})
     leader, follower = pty.openpty()
     cli.fork(on_a_terminal, env={"COLUMNS": 120}).wait().ok()
-    bar = "[=="
-    assert f"\r{bar}".encode() in os.read(leader, 100_000)
+    bar = "━━━━"
+    assert re.search(rf"\r[^\n]*{bar}[^\n\r]* step \d+/10 ", os.read(leader, 100_000).decode())
     assert bar not in (cli.cwd / "run/train.log").read_text()
 
 

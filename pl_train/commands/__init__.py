@@ -1,1 +1,1 @@
-"""The commands around a run: help, init, check and sweep."""
+"""The commands around a run: help, init, check, sweep and report."""

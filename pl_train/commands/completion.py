@@ -6,14 +6,14 @@ from typing import Any, Literal
 import shtab
 from jsonargparse import ArgumentParser
 
-from pl_train.commands import keys
-from pl_train.commands.helping import CLASS_TOPICS, COMMANDS, OWN_FLAGS
-from pl_train.config.layers import SWITCHES
+from pl_train.commands.help import CLASS_TOPICS, COMMANDS, OWN_FLAGS
+from pl_train.config import keys
+from pl_train.config.schema import SHORTHANDS, SWITCHES, section_keys
 from pl_train.errors import ConfigError
 
 JSON_TYPES: dict[Any, str] = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 JSON_TYPES |= {list: "array", tuple: "array", dict: "object"}
-PATHS = ("ckpt_path", "run.dir", "weights.path", "prediction.dir", "trainer.default_root_dir")
+PATHS = ("ckpt_path", "trainer.default_root_dir", *section_keys("paths"))
 CLASS = {
     "type": ["object", "string", "null"],
     "properties": {
@@ -29,7 +29,7 @@ def shell_script(shell: str) -> str:
     parser = ArgumentParser(prog="pl-train")
     for flag in ("--version", "--print_completion"):
         parser.add_argument(flag, action="store_true")
-    commands, tops = parser.add_subcommands(), [keys.trainer_key(), *keys.our_keys()]
+    commands, tops = parser.add_subcommands(), keys.all_keys()
     for command, about in COMMANDS.items():
         inner = ArgumentParser()
         if command in ("report", "init"):
@@ -43,7 +43,7 @@ def shell_script(shell: str) -> str:
 
 
 def _add_keys(parser: ArgumentParser, tops: list[keys.Key]) -> None:
-    """Only each key's choices are passed on: given the Trainer's types, jsonargparse lists every subclass's options."""
+    """Add each key with its choices only. Given the Trainer's types, jsonargparse lists every subclass's options."""
     parser.add_argument("--config").complete = shtab.FILE
     parser.add_argument("--print_config", action="store_true")
     sections = [*CLASS_TOPICS, *(top.name for top in tops if top.parts)]
@@ -62,7 +62,7 @@ def _add_keys(parser: ArgumentParser, tops: list[keys.Key]) -> None:
 
 
 def json_schema() -> dict[str, Any]:
-    """Written here because jsonargparse's own fails on the Trainer, and would reject `${...}` and `wandb: true`."""
+    """Build the schema. jsonargparse's own fails on the Trainer, and would reject `${...}` and `key: true`."""
     interval = {"interval": {"enum": ["step", "epoch", None], "description": "When the schedule steps."}}
     properties: dict[str, Any] = {
         "base": {"type": ["string", "array"], "description": "Files, run directories or recipes to build on."},
@@ -70,12 +70,12 @@ def json_schema() -> dict[str, Any]:
         **dict.fromkeys(CLASS_TOPICS, CLASS),
         "lr_scheduler": CLASS | {"properties": {**CLASS["properties"], **interval}},  # type: ignore[dict-item]
     }
-    properties |= {key.name: _schema(key) for key in (keys.trainer_key(), *keys.our_keys())}
+    properties |= {key.name: _schema(key) for key in keys.all_keys()}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **_mapping(properties)}
 
 
 def _mapping(properties: dict[str, Any]) -> dict[str, Any]:
-    # A dotted key, and `key+` that appends to a list, are left for pl-train to judge.
+    # A dotted key, and `key+` that appends to a list, are left for pl-train to check.
     others = {"patternProperties": {r"\.|\+$": {}}, "additionalProperties": False}
     return {"type": "object", "properties": properties, **others}
 
@@ -86,7 +86,7 @@ def _schema(key: keys.Key) -> dict[str, Any]:
         mapping = _mapping({part.name.rpartition(".")[2]: _schema(part) for part in key.parts})
         options += [{"type": "array", "items": mapping} if key.is_list else mapping, {"type": "null"}]
         options += [{"type": "boolean"}] * (key.name in SWITCHES)
-        options += [{"type": "string"}] * (key.name in ("weights", "trainer"))
+        options += [{"type": "string"}] * (key.name in (*SHORTHANDS, "trainer"))
     else:
         options += map(_type_schema, keys.alternatives(key.hint))
     has_default = key.default is not keys.REQUIRED and not key.parts

@@ -51,7 +51,7 @@ def points(grid: dict[str, list[str]]) -> dict[str, Point]:
 
 
 def _split(text: str) -> list[str] | None:
-    """At the commas outside quotes and brackets; None if a value is empty or left open."""
+    """Split at the commas outside quotes and brackets. Return None if a value is empty or left open."""
     values, depth = [""], 0
     for token in re.findall(r"""(?<![^,\[{: ])(?:"[^"]*"|'[^']*')|.""", text, re.DOTALL):
         depth += (token in ("[", "{")) - (token in ("]", "}"))

@@ -1,14 +1,17 @@
-"""docs/reference.md. To bring it up to date: python -m pl_train.commands.reference > docs/reference.md"""
+"""Prints docs/reference.md or, given `features`, the tables that end docs/features.md. `make docs` writes both."""
 
-from pl_train.commands import keys
+import sys
+
+from pl_train import features
+from pl_train.config import keys
 
 HEAD = """\
 # Reference of keys
 
-Each key can stand in the YAML file, or be given as a flag such as `--checkpoint.keep_best 3`. All but `model` are
+Each key can be set in the YAML file, or by a flag such as `--checkpoint.keep_best 3`. All but `model` are
 optional. `pl-train fit --checkpoint.help` prints a section in the terminal.
 
-This page is made from the source: `python -m pl_train.commands.reference > docs/reference.md`.
+`make docs` generates this page from the source.
 
 ## LightningCLI's keys
 
@@ -38,6 +41,19 @@ def page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def feature_tables() -> str:
+    order, entries = [], []
+    for kind in features.callbacks():
+        name, about = f"`{kind.__name__}`", _cell(kind.__doc__.partition("\n")[0])
+        later = "; ".join(f"`{other}`: {reason}" for other, reason in kind.before.items())
+        order.append(f"| {name} | {about} | {_cell(later)} |")
+        entries += [f"| `{entry}` | {name} | {_cell(meaning)} |" for entry, meaning in kind.saves.items()]
+    order.insert(features.ORDER.index(features.USER_CALLBACKS), f"| {features.USER_CALLBACKS} | | |")
+    lines = ["## Callback order", "", "| Callback | Job | Must come before |", "|---|---|---|", *order, ""]
+    lines += ["## Checkpoint entries", "", "| Entry | Owner | Holds |", "|---|---|---|", *entries]
+    return "\n".join(lines) + "\n"
+
+
 def _row(key: keys.Key) -> str:
     default = key.default_text if key.default is keys.REQUIRED else f"`{key.default_text}`"
     return f"| `{key.name}` | {_cell(keys.type_text(key.hint))} | {default} | {_cell(key.meaning)} |"
@@ -49,4 +65,4 @@ def _cell(text: str) -> str:
 
 
 if __name__ == "__main__":
-    print(page(), end="")
+    print(feature_tables() if sys.argv[1:] == ["features"] else page(), end="")

@@ -4,18 +4,20 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-LIMITS = ("max_epochs", "max_steps", "max_time")
+from pl_train.config import schema
+from pl_train.runtime.yaml_files import as_list
+
 # Keys that leave the arithmetic of training alone, or that a resume accounts for by itself.
 FREE = {
-    *("run", "checkpoint", "wandb", "prediction", "weights", "ckpt_path", "weights_only", "verbose"),
-    *("return_predictions", "evaluation.test_after_fit", "evaluation.exact", "distributed.timeout_minutes", "guard"),
-    *(f"trainer.{name}" for name in (*LIMITS, "min_epochs", "min_steps")),
+    *schema.section_keys("free_on_resume"),
+    *("ckpt_path", "weights_only", "verbose", "return_predictions"),
+    *(f"trainer.{name}" for name in ("max_epochs", "max_steps", "max_time", "min_epochs", "min_steps")),
     *(f"trainer.{name}" for name in ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")),
     *(f"trainer.{name}" for name in ("logger", "log_every_n_steps", "profiler", "detect_anomaly", "inference_mode")),
     *(f"trainer.enable_{name}" for name in ("checkpointing", "progress_bar", "model_summary", "autolog_hparams")),
     *(f"trainer.{name}" for name in ("num_sanity_val_steps", "limit_test_batches", "limit_predict_batches")),
 }
-WATCHING_CALLBACKS = ("ModelCheckpoint", "ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor")
+PASSIVE_CALLBACKS = ("ModelCheckpoint", "ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor")
 
 
 def training_changes(old: dict[str, Any], new: dict[str, Any], given: set[str]) -> dict[str, tuple[Any, Any]]:
@@ -28,7 +30,7 @@ def training_changes(old: dict[str, Any], new: dict[str, Any], given: set[str]) 
 
 def _differences(old: Any, new: Any, at: str, given: set[str]) -> Iterator[tuple[str, Any, Any]]:
     if at == "trainer.callbacks":
-        old, new = _acting_callbacks(old), _acting_callbacks(new)
+        old, new = _active_callbacks(old), _active_callbacks(new)
     if at in FREE or old == new or repr(old) == repr(new):  # NaN differs from itself
         return
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and isinstance(old[0], dict):
@@ -44,9 +46,8 @@ def _differences(old: Any, new: Any, at: str, given: set[str]) -> Iterator[tuple
                 yield from _differences(old.get(name), new.get(name), key, given)
 
 
-def _acting_callbacks(callbacks: Any) -> list[Any]:
-    listed = callbacks if isinstance(callbacks, list) else [callbacks] if callbacks else []
-    return [callback for callback in listed if not callback["class_path"].endswith(WATCHING_CALLBACKS)]
+def _active_callbacks(callbacks: Any) -> list[Any]:
+    return [callback for callback in as_list(callbacks) if not callback["class_path"].endswith(PASSIVE_CALLBACKS)]
 
 
 def runs_longer(old: dict[str, Any], new: dict[str, Any]) -> bool:

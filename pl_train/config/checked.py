@@ -4,10 +4,8 @@ import copy
 import dataclasses
 import json
 import os
-import typing
 from argparse import ArgumentError
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,31 +13,25 @@ import torch
 import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from pl_train.checkpoint.storage import plain
-from pl_train.config import explain, files, interpolation, schema
+from pl_train.config import explain, interpolation, keys, schema
 from pl_train.config.layers import Flag, Layers, Source, escape
 from pl_train.errors import ConfigError
-from pl_train.secrets import Secrets
-from pl_train.tracking.terminal import without_chatter
+from pl_train.feature import Section, Start
+from pl_train.runtime import yaml_files
+from pl_train.runtime.checkpoint_io import plain
+from pl_train.runtime.isolation import quiet_libraries
+from pl_train.runtime.layout import Layout
+from pl_train.runtime.secrets import Secrets
 
-TORCH_HOMES = {"optimizer": torch.optim, "lr_scheduler": torch.optim.lr_scheduler}
+TORCH_MODULES = {"optimizer": torch.optim, "lr_scheduler": torch.optim.lr_scheduler}
 
 
 class _WrongKey(Exception):
     """Carries a key and its `ConfigError`."""
 
 
-def known_keys(cls: Any = schema.Settings, prefix: str = "") -> list[str]:
-    """The dotted names of our own keys."""
-    names = []
-    for name, hint in typing.get_type_hints(cls).items():
-        inner = next((part for part in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(part)), None)
-        names += known_keys(inner, f"{prefix}{name}.") if inner else [prefix + name]
-    return names
-
-
 class Config:
-    """`values` has every setting as plain data, `settings` has ours as objects, and `components` builds the rest."""
+    """A checked config. `values` has all keys as plain data, `settings` ours as objects, `components` the rest."""
 
     def __init__(
         self, sources: Sequence[Source], overrides: Sequence[tuple[str, Any]], objects: dict[str, Any] | None = None
@@ -48,7 +40,7 @@ class Config:
         self.objects = objects or {}
         as_text: set[str] = set()
         while True:
-            self.layers = Layers(sources, overrides, as_text)
+            self.layers = Layers(sources, overrides, as_text, schema.SWITCHES, schema.SHORTHANDS)
             resolved, self.secrets = interpolation.resolve(self.layers)
             try:
                 self._parse({key: value for key, value in resolved.items() if key not in self.objects})
@@ -65,7 +57,7 @@ class Config:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        with without_chatter():
+        with quiet_libraries():
             self._parse(self._resolved)
 
     def _parse(self, resolved: dict[str, Any]) -> None:
@@ -73,17 +65,13 @@ class Config:
         own_keys = [field.name for field in dataclasses.fields(schema.Settings)]
         for name in values:
             if name in ("fit", "validate", "test", "predict"):
-                raise ConfigError(
-                    f"{self.layers.origin((name,))}: move the keys under `{name}:` to the top of the file."
-                )
+                raise ConfigError(f"{self.layers.origin((name,))}: move the keys under `{name}:` to the top level.")
             if name not in (*schema.LIGHTNING_KEYS, *own_keys):
                 raise explain.unknown_key((str(name),), [*schema.LIGHTNING_KEYS, "base", *own_keys], self.layers)
-        for name in ("trainer", *(key.split(".")[0] for key in known_keys() if "." in key)):
+        for name in ("trainer", *schema.SECTIONS):
             if not isinstance(values.get(name), dict | None):
-                raise ConfigError(
-                    f"{self.layers.origin((name,))}: {name} takes a mapping of keys, not {values[name]!r:.60}."
-                )
-        for name, home in TORCH_HOMES.items():
+                raise ConfigError(f"{self.layers.origin((name,))}: {name} takes a mapping, not {values[name]!r:.60}.")
+        for name, home in TORCH_MODULES.items():
             _qualify(values.get(name), home)
         explain.check_classes(values, self.layers)
         interval, inner_schedulers = self._take_interval(values), _take_inner_schedulers(values)
@@ -92,16 +80,15 @@ class Config:
             self.components = schema.Components({key: values[key] for key in schema.LIGHTNING_KEYS if key in values})
             ours = parser.parse_object({key: values[key] for key in own_keys if key in values})
         except ArgumentError as error:
-            trainer = [f"trainer.{name}" for name in schema.Components(None).config.trainer.as_dict()]
-            raise _WrongKey(*explain.explain(str(error), self.layers, [*known_keys(), *trainer])) from None
+            known = [leaf.name for top in keys.all_keys() for leaf in top.leaves()]
+            raise _WrongKey(*explain.explain(str(error), self.layers, known)) from None
         try:
             self.settings = schema.Settings(**parser.instantiate(ours).as_dict())
         except ValueError as error:
             raise explain.refusal_inside(error) from None
 
-        theirs = yaml.safe_load(
-            self.components.parser.dump(self.components.config, skip_unset=False, skip_validation=True)
-        )
+        dumped = self.components.parser.dump(self.components.config, skip_unset=False, skip_validation=True)
+        theirs = yaml.safe_load(dumped)
         self.values: dict[str, Any] = {key: _without_objects(theirs.get(key)) for key in schema.LIGHTNING_KEYS}
         self.values |= json.loads(json.dumps(dataclasses.asdict(self.settings), default=str))
         # Unset, the seed is LightningCLI's: 0. Only an explicit `true` asks for a random one.
@@ -109,6 +96,8 @@ class Config:
         if seed is True and ("seed_everything" not in values or "PL_GLOBAL_SEED" in os.environ):
             seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         self.values["seed_everything"] = seed
+        self.name: str = self.settings.run.name or self.layers.name or "run"
+        self.flags = list(self.layers.flags)
         if self.values["lr_scheduler"]:
             self.values["lr_scheduler"]["interval"] = interval
         for key, given in self.objects.items():
@@ -133,19 +122,39 @@ class Config:
         """The values without secrets: what may be stored and logged."""
         return copy.deepcopy(self.secrets.mask(self.values))
 
-    def settled(self, run_dir: Path, seed: int | None) -> dict[str, Any]:
-        """The values with what was left open filled in, and without the permissions that hold for one command."""
-        run = self.values["run"] | {"dir": str(run_dir), "name": self.name, "accept_changes": False}
-        once = {"run": run, "weights_only": None, "prediction": self.values["prediction"] | {"overwrite": False}}
-        return self.values | once | {"seed_everything": False if seed is None else seed}
-
     @property
-    def name(self) -> str:
-        return self.settings.run.name or self.layers.name or "run"
+    def sections(self) -> list[Section]:
+        """Those that are switched on."""
+        return [section for key in schema.SECTIONS if (section := getattr(self.settings, key))]
+
+    def validate(self, command: str, layout: Layout) -> Layout:
+        """Refuse keys that do not combine, and return the layout as the sections have adjusted it."""
+        if not self.values["model"]:
+            raise ConfigError("model: the config names no model. Add `model: {class_path: model.Net}`.")
+        if self.values["trainer"]["barebones"]:
+            raise ConfigError("trainer.barebones disables the logging and saving that pl-train needs.")
+        for section in self.sections:
+            layout = section.configure_ranks(layout)
+            section.validate(self, command, layout.size)
+        return layout
+
+    def build(self) -> dict[str, Any]:
+        """Build the config's objects. "trainer" holds the Trainer's arguments."""
+        built = self.components.build()
+        return vars(built) | self.objects | {"trainer": dict(vars(built.trainer))}
+
+    def for_run(self, start: Start) -> dict[str, Any]:
+        """The values to store with a run: its directory and seed filled in, and no one-time permissions."""
+        values: dict[str, Any] = dict(self.values)
+        values.update(weights_only=None, seed_everything=False if start.seed is None else start.seed)
+        values["run"] = values["run"] | {"dir": str(start.run_dir.path), "name": self.name}
+        for key, name in (each.split(".") for each in schema.section_keys("one_time")):
+            values[key] = values[key] and values[key] | {name: False}
+        return values
 
     def to_yaml(self, values: dict[str, Any]) -> str:
         """Text that reads back as `values`."""
-        return files.to_yaml(_for_file(values, self.secrets))
+        return yaml_files.to_yaml(_for_file(values, self.secrets))
 
     def _describe_object(self, key: str, given: Any) -> None:
         explain.refuse_old_package(type(given))
@@ -158,7 +167,7 @@ class Config:
 
 
 def _without_objects(value: Any) -> Any:
-    """A default that YAML cannot hold, such as a lambda, is left out, so that the class's own applies again."""
+    """Drop defaults that YAML cannot hold, such as a lambda, so that the class's own apply again."""
 
     def is_object(item: Any) -> bool:
         if isinstance(item, list):
@@ -171,7 +180,7 @@ def _without_objects(value: Any) -> Any:
 
 
 def _qualify(spec: Any, home: ModuleType) -> None:
-    """A bare name means torch's class, also once bitsandbytes or DeepSpeed has brought a namesake."""
+    """Resolve a bare name to torch's class, even if bitsandbytes or DeepSpeed has one of the same name."""
     if not isinstance(spec, dict) or not isinstance(name := spec.get("class_path"), str) or not hasattr(home, name):
         return
     arguments = spec["init_args"] if isinstance(spec.get("init_args"), dict) else {}
@@ -181,7 +190,7 @@ def _qualify(spec: Any, home: ModuleType) -> None:
 
 
 def _take_inner_schedulers(values: dict[str, Any]) -> Any:
-    """Those of SequentialLR and ChainedScheduler, which the parser refuses for lack of an optimizer."""
+    """Remove the schedulers inside SequentialLR or ChainedScheduler, which the parser refuses without an optimizer."""
     scheduler = values.get("lr_scheduler")
     arguments = scheduler.get("init_args") if isinstance(scheduler, dict) else None
     if not isinstance(arguments, dict) or "schedulers" not in arguments:

@@ -7,10 +7,10 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from pl_train.config.files import Key
 from pl_train.config.interpolation import leaves
 from pl_train.config.layers import Layers
 from pl_train.errors import ConfigError, suggest
+from pl_train.runtime.yaml_files import Key
 
 ONE_LINE_CHANGE = (
     "derives from pytorch_lightning, which does not mix with the lightning package that pl-train runs on.\n"
@@ -19,7 +19,7 @@ ONE_LINE_CHANGE = (
 
 
 def import_class(path: str) -> Any:
-    """The object at a dotted path. An exception inside the user's module keeps its traceback."""
+    """Import the object at a dotted path. An exception inside the user's module keeps its traceback."""
     if not all(part.isidentifier() for part in path.split(".")):
         raise ConfigError(f"'{path}' is not an import path such as model.Net.")
     module_name, _, name = path.rpartition(".")
@@ -119,7 +119,7 @@ def _find(parts: list[str], layers: Layers) -> Key:
 
 
 def refusal_inside(error: BaseException) -> ConfigError:
-    """The parser wraps what a settings class raises in errors of its own."""
+    """Unwrap the `ConfigError` that a settings class has raised from the parser's own errors."""
     cause: BaseException | None = error
     while cause and not isinstance(cause, ConfigError):
         cause = cause.__cause__ or cause.__context__

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pl_train.config.layers import Flag
 from pl_train.errors import ConfigError
 
-# The older torch.distributed.launch passes these, and sets LOCAL_RANK as well.
+# The older torch.distributed.launch passes one of these, and sets LOCAL_RANK as well.
 FROM_LAUNCHER = ("local-rank", "local_rank")
 
 
@@ -17,9 +17,7 @@ def split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, Flag]]]:
         word = rest.pop(0)
         word = {"-c": "--config", "-h": "--help"}.get(word, word)
         if not word.startswith("--") or word == "--":
-            raise ConfigError(
-                f"Unexpected argument '{word}'. Give a config as `--config FILE` and a key as `--key value`."
-            )
+            raise ConfigError(f"Unexpected argument '{word}'. Use `--config FILE` for a file, `--key value` for a key.")
         name, has_value, value = word[2:].partition("=")
         if not has_value:
             takes_next = rest and not rest[0].startswith("--") and rest[0] not in ("-c", "-h")

@@ -9,10 +9,10 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pl_train.config.files import MAX_BYTES, Key
 from pl_train.config.layers import Layers
 from pl_train.errors import ConfigError, first_line, suggest
-from pl_train.secrets import Secrets, looks_secret
+from pl_train.runtime.secrets import Secrets, looks_secret
+from pl_train.runtime.yaml_files import MAX_BYTES, Key
 
 REFERENCE = re.compile(r"(?<!\\)\$\{\s*([\w.\[\]-]+)\s*\}")
 VARIABLE = re.compile(r"oc\.env\s*:\s*['\"]?(\w+)")
@@ -52,7 +52,7 @@ def _split(path: str) -> Key:
 
 
 def _check_growth(flat: dict[Key, Any], texts: dict[Key, str], layers: Layers) -> None:
-    """References to references can double at each level, like aliases."""
+    """Refuse references that expand past the size limit. Like aliases, they can double at each level."""
 
     @cache
     def size(prefix: Key) -> int:

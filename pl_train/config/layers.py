@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from pl_train.config import files
-from pl_train.config.files import Key
 from pl_train.errors import ConfigError
+from pl_train.runtime import yaml_files
+from pl_train.runtime.yaml_files import Key, as_list
 
 MAX_FILES = 100
 CLASS_KEYS = ("model", "data", "optimizer", "lr_scheduler")
 SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
-SWITCHES = ("bitsandbytes", "wandb", "zero", "ema", "speed")
-# Our keys that stand beside `class_path`, where any other is short for one of the `init_args`.
+# Our keys that go beside `class_path`, where any other is short for one of the `init_args`.
 BESIDE_CLASS = (("lr_scheduler", "interval"),)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -27,9 +27,17 @@ class Flag(str):
 
 
 class Layers:
+    """The merged `values`, with the origin of each key for error messages."""
+
     def __init__(
-        self, sources: Sequence[Source], overrides: Iterable[tuple[str, Any]], as_text: Iterable[str] = ()
+        self,
+        sources: Sequence[Source],
+        overrides: Iterable[tuple[str, Any]],
+        as_text: Iterable[str] = (),
+        switches: Iterable[str] = (),
+        shorthands: Mapping[str, str] | None = None,
     ) -> None:
+        self._switches, self._shorthands = switches, shorthands or {}
         self.values: dict[str, Any] = {}
         self.origins: dict[Key, str] = {}
         self.flags: dict[Key, str] = {}  # the keys that were overridden, each with the name used for it
@@ -58,7 +66,7 @@ class Layers:
         self._files_read += 1
         if self._files_read > MAX_FILES:
             raise ConfigError(f"{named_by}: more than the limit of {MAX_FILES} config files.")
-        values, origins = files.read(path)
+        values, origins = yaml_files.read(path)
         if not chain:
             self.name = self.name or (path.absolute().parent.name if path.stem == "config" else path.stem)
         self._add(values, origins, str(path), path.parent, (*chain, path.resolve()))
@@ -83,7 +91,7 @@ class Layers:
                 self._merge(self.values, {name: value}, (), (), origins, source)
 
     def _add_section(self, name: str, path: Path) -> None:
-        values, origins = files.read(path)
+        values, origins = yaml_files.read(path)
         self._merge(self.values, {name: values}, (), (), {(name, *key): at for key, at in origins.items()}, str(path))
 
     def _override(self, name: str, value: Any, origin: str, is_flag: bool = True) -> None:
@@ -91,8 +99,8 @@ class Layers:
             self._add_section(name, Path(value))
             return
         *parents, last = name.split(".")
-        if len(parents) > files.MAX_DEPTH:
-            raise ConfigError(f"{origin}: nested deeper than the limit of {files.MAX_DEPTH} levels.")
+        if len(parents) > yaml_files.MAX_DEPTH:
+            raise ConfigError(f"{origin}: nested deeper than the limit of {yaml_files.MAX_DEPTH} levels.")
         for part in [last, *reversed(parents)]:
             value = {part: value}
         before = dict(self.origins)
@@ -101,11 +109,11 @@ class Layers:
             self.flags |= {key: name for key, at in self.origins.items() if at is origin and before.get(key) is not at}
 
     def _merge(self, old: Any, new: Any, at: Key, written: Key, origins: dict[Key, str], source: str) -> Any:
-        """`new` laid over `old`. `at` is their place in the result, and `written` the place in `new`'s own file."""
-        if len(at) == 1 and at[0] in SWITCHES and isinstance(new, bool):
+        """Merge `new` over `old`. `at` is their key in the result, and `written` the key in `new`'s own file."""
+        if len(at) == 1 and at[0] in self._switches and isinstance(new, bool):
             return (old or {}) if new else None
-        if len(at) == 1 and at[0] == "weights" and isinstance(new, str):
-            new = {"path": new}
+        if len(at) == 1 and at[0] in self._shorthands and isinstance(new, str):
+            new = {self._shorthands[at[0]]: new}
         is_class = (len(at) == 1 and at[0] in CLASS_KEYS) or (isinstance(old, dict) and "class_path" in old)
         if is_class and isinstance(new, str) and not new.startswith("${"):
             new, source = {"class_path": new}, self.origins.get(at, source)
@@ -134,7 +142,7 @@ class Layers:
             spot = (*written, str(name))
             if isinstance(name, str) and name.endswith("+"):
                 name = name[:-1]
-                value = [*_as_list(target.get(name)), *_as_list(value)]
+                value = [*as_list(target.get(name)), *as_list(value)]
             key = (*place, str(name))
             if value is None and (name == "init_args" or (not at and name in ("trainer", "run", "checkpoint"))):
                 continue  # a heading with nothing under it
@@ -146,7 +154,7 @@ class Layers:
 def read_flag(text: str, origin: str) -> Any:
     if text.startswith(("[", "{")):
         try:
-            value = files.parse(text.encode(errors="replace"), origin)[0]
+            value = yaml_files.parse(text.encode(errors="replace"), origin)[0]
         except ConfigError as error:
             if "not valid YAML" not in str(error) or ": " in text:
                 raise
@@ -158,12 +166,12 @@ def read_flag(text: str, origin: str) -> Any:
         return None
     if not text or not all(character.isalnum() or character in "+-._~" for character in text):
         return str(text)
-    value = files.parse(text.encode(errors="replace"), origin)[0]
+    value = yaml_files.parse(text.encode(errors="replace"), origin)[0]
     return value if isinstance(value, bool | int | float) or text in ("null", "~") else str(text)
 
 
 def escape(text: str) -> str:
-    """`text` in a form that interpolation turns back into itself."""
+    """Escape `text`, so that interpolation turns it back into itself."""
     *heads, tail = text.split("${")
     return "".join(head + "\\" * (len(head) - len(head.rstrip("\\"))) + "\\${" for head in heads) + tail
 
@@ -184,18 +192,14 @@ def _same_class(old: Any, new: Any) -> bool:
     return old == new or old.endswith(f".{new}") or new.endswith(f".{old}")
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]
-
-
 def _as_dict(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
 def _plain(value: Any, depth: int) -> Any:
     """A copy of a Python value in the types that a YAML file would give."""
-    if depth > files.MAX_DEPTH:
-        raise ConfigError(f"The config is nested deeper than the limit of {files.MAX_DEPTH} levels.")
+    if depth > yaml_files.MAX_DEPTH:
+        raise ConfigError(f"The config is nested deeper than the limit of {yaml_files.MAX_DEPTH} levels.")
     if isinstance(value, Mapping):
         return {name: _plain(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple):

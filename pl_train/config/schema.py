@@ -1,6 +1,6 @@
 """The keys that a config may hold: LightningCLI's, and each feature's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from functools import cache
 from typing import Any
 
@@ -8,55 +8,27 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from pl_train.checkpoint.keeper import CheckpointSettings
-from pl_train.checkpoint.weights import WeightsSettings
-from pl_train.distributed.evaluation import EvaluationSettings
-from pl_train.distributed.ranks import DistributedSettings
-from pl_train.distributed.shares import PredictionSettings
-from pl_train.distributed.zero import ZeroSettings
-from pl_train.optim.eightbit import EightBitSettings
-from pl_train.optim.ema import EmaSettings
-from pl_train.optim.groups import ParamsSettings
-from pl_train.optim.guard import GuardSettings
-from pl_train.rundir import RunSettings
-from pl_train.speed.features import SpeedSettings
-from pl_train.tracking.wandb_logger import WandbSettings
+from pl_train import features
+from pl_train.feature import Section
 
 LIGHTNING_KEYS = ("seed_everything", "model", "data", "trainer", "optimizer", "lr_scheduler")
+SECTIONS = {key: kind for key, kind in features.settings().items() if Section in getattr(kind, "__mro__", ())}
+# The sections that `key: true` switches on, and those that `key: TEXT` sets one field of.
+SWITCHES = [key for key, kind in SECTIONS.items() if kind.is_optional and not kind.shorthand]
+SHORTHANDS = {key: kind.shorthand for key, kind in SECTIONS.items() if kind.shorthand}
 
 
-@dataclass
-class Settings:
-    """The keys beside LightningCLI's own.
+@dataclass(kw_only=True)
+class CommandSettings:
+    """The arguments of LightningCLI's commands.
 
     Args:
-        weights: Start from these weights, with a new optimizer.
-        bitsandbytes: 8-bit Adam and swapped embeddings.
-        wandb: Log to Weights & Biases.
-        zero: Shard the optimizer, gradients and parameters with DeepSpeed.
-        ema: Keep a moving average of the weights, and validate and export with it.
-        speed: Compile the model and fuse the optimizer.
-        activation_checkpointing: Names of module classes whose activations are recomputed instead of kept.
-        ckpt_path: A checkpoint to evaluate or to go on from, or `best` or `last`.
-        weights_only: False trusts the checkpoint or weights file to run code when it is loaded.
+        ckpt_path: A checkpoint to evaluate or to resume from, or `best` or `last`.
+        weights_only: False allows a checkpoint or weights file to run code when it is loaded.
         verbose: Whether `validate` and `test` print their metrics.
         return_predictions: Whether `Run.predict` also returns the predictions, which holds them all in memory.
     """
 
-    run: RunSettings = field(default_factory=RunSettings)
-    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
-    params: ParamsSettings = field(default_factory=ParamsSettings)
-    guard: GuardSettings = field(default_factory=GuardSettings)
-    distributed: DistributedSettings = field(default_factory=DistributedSettings)
-    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
-    prediction: PredictionSettings = field(default_factory=PredictionSettings)
-    weights: WeightsSettings | None = None
-    bitsandbytes: EightBitSettings | None = None
-    wandb: WandbSettings | None = None
-    zero: ZeroSettings | None = None
-    ema: EmaSettings | None = None
-    speed: SpeedSettings | None = None
-    activation_checkpointing: list[str] = field(default_factory=list)
     ckpt_path: str | None = None
     weights_only: bool | None = None
     verbose: bool = True
@@ -65,6 +37,20 @@ class Settings:
     @property
     def trusted(self) -> bool:
         return self.weights_only is False
+
+
+def _field(key: str, kind: Any) -> tuple[str, Any, Any]:
+    is_optional = key in SECTIONS and kind.is_optional
+    return (key, kind | None, None) if is_optional else (key, kind, field(default_factory=kind))
+
+
+_FIELDS = [_field(key, kind) for key, kind in features.settings().items()]
+Settings: Any = make_dataclass("Settings", _FIELDS, bases=(CommandSettings,))
+
+
+def section_keys(attribute: str) -> list[str]:
+    """The dotted keys that the sections list under `attribute`, such as `free_on_resume`."""
+    return [f"{key}.{name}".removesuffix(".*") for key, kind in SECTIONS.items() for name in getattr(kind, attribute)]
 
 
 @cache

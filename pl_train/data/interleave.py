@@ -1,7 +1,6 @@
 """Interleave batches from several loaders. At each step, all ranks use the same loader."""
 
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -9,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from pl_train.data._plan import ShardedSampler, apportion, check_ratios, fetch, indexed_length, repeat_passes
 from pl_train.errors import ConfigError
+from pl_train.runtime import rng
 
 
 class _Source:
@@ -35,10 +34,7 @@ class _Source:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(number)
         # Seed every RNG that the sampler might use, so all ranks get the same order. Training's RNG state is restored.
-        with isolate_rng(include_cuda=False):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
+        with rng.seeded(seed):
             if isinstance(generator := getattr(self.sampler, "generator", None), torch.Generator):
                 generator.manual_seed(seed)
             batches = list(self.batches)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 from filelock import FileLock
 
 from pl_train.errors import ConfigError, suggest
+from pl_train.runtime.files import atomic_path
 from pl_train.tasks._text import PYTHON_DOCS, open_text
 
 TOKEN = np.dtype("<u4")
@@ -114,17 +114,13 @@ def cached_tokens(path: str, tokenizer: Any, field: str, paragraphs: bool, cache
     folder = Path(cache_dir).expanduser() / hashlib.sha256(key.encode()).hexdigest()[:24]
     if folder.is_dir():
         return folder
-    partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):  # One rank tokenizes while the others wait.
             if not folder.is_dir():
-                try:
-                    partial.mkdir(exist_ok=True)
+                with atomic_path(folder) as partial:
+                    partial.mkdir()
                     _write(partial, path, tokenizer, field, paragraphs)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise ConfigError(f"Cannot cache tokens in '{folder.parent}' ({error.strerror}). Set data.cache_dir.") from None
     return folder

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pl_train.errors import ConfigError, require_extra, suggest
+from pl_train.runtime import rng
 from pl_train.tasks._checks import at_least
 from pl_train.tasks._pretrained import load_pretrained
 from pl_train.tasks._text import NextTokenModel
@@ -80,9 +81,7 @@ class CausalLM(NextTokenModel):
         sampling = {"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}
         was_training = self.training
         self.eval()
-        on_gpu = self.device.type == "cuda"
-        with torch.random.fork_rng([self.device] if on_gpu else []):
-            (torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed)(seed)
+        with rng.seeded(seed, [self.device]):
             output = self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),

@@ -1,16 +1,14 @@
 import re
 import select
-import shutil
 import signal
 import socket
 import tempfile
-from pathlib import Path
 
 import pytest
 from helpers import slow, snapshot, write_config
 
 from pl_train.cli import main
-from pl_train.commands import estimate
+from pl_train.commands.check import estimate
 
 TEMP_FILES_OF_LIBRARIES = ("torchinductor_", "pymp-", "wandb")
 ONLY_FIT = {"limit_val_batches": 0, "limit_test_batches": 0, "limit_predict_batches": 0, "max_steps": 8}
@@ -19,7 +17,7 @@ ONLY_FIT = {"limit_val_batches": 0, "limit_test_batches": 0, "limit_predict_batc
 @pytest.fixture
 def check(cli, tmp_path_factory):
     """Also asserts that each check leaves the project and the temporary folder as they were."""
-    shutil.copy(Path(__file__).with_name("flawed.py"), cli.cwd)
+    cli.add("flawed")
     scratch = tmp_path_factory.mktemp("scratch")
 
     def run(*arguments, config="config.yaml", **env):
@@ -97,7 +95,7 @@ def test_unused_parameters_are_no_fault_where_ddp_looks_for_them(cli, check):
         (
             "Unseeded",
             "resume",
-            "two runs from one seed part at step 0, so no resume can be exact. What differs: self.rng.",
+            "two runs with the same seed diverge at step 0, so no resume is exact. What differs: self.rng.",
         ),
         slow("Hidden", "resume", "not exact: stopped at step 4"),
         ("Unopenable", "checkpoint", "it holds flawed.Keepsake"),

@@ -7,6 +7,7 @@ import yaml
 from helpers import snapshot, summary
 
 from pl_train.config import files
+from pl_train.runtime import yaml_files
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def test_the_keys_in_its_comments_work(shared_cli, project):
 
 def test_the_schema_accepts_the_starter_the_recipes_and_short_forms(project, validator):
     for path in (project / "config.yaml", *files.recipes().values()):
-        validator.validate(files.read(Path(path))[0])
+        validator.validate(yaml_files.read(Path(path))[0])
     validator.validate({"wandb": True, "weights": "runs/a", "trainer": {"max_steps": "${a.b}", "callbacks+": []}})
 
 

@@ -4,7 +4,8 @@ import pytest
 import yaml
 from helpers import remarks, snapshot, write_config
 
-from pl_train import ConfigError, Run
+from pl_train import ConfigError
+from pl_train.run import CommandRun
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def values(cli, tmp_path, monkeypatch):
         for number, text in enumerate(texts):
             (tmp_path / f"{number}.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
         configs, overrides = flags.split(line.split())
-        return Run([*(f"{number}.yaml" for number in range(len(texts))), *configs], overrides)._config.values
+        return CommandRun([*(f"{number}.yaml" for number in range(len(texts))), *configs], overrides).config.values
 
     return resolve
 
@@ -206,7 +207,7 @@ def test_any_text_survives_config_yaml(values):
     draw = random.Random(0)
     pieces = ["${", "}", "\\", "1e3", "null", ": ", "#", "é", "'", '"', "\n", "a", "2026-01-02", " ", "true"]
     texts = ["".join(draw.choices(pieces, k=draw.randint(1, 5))) for _ in range(200)]
-    config = Run({"model": "shapes.A"})._config
+    config = CommandRun({"model": "shapes.A"}, ()).config
     written = config.to_yaml(config.values | {"run": config.values["run"] | {"tags": texts}})
     assert isinstance(yaml.safe_load(written), dict)
     assert values(written)["run"]["tags"] == texts

@@ -161,7 +161,7 @@ class Stream(IterableDataset):
         (lambda: list(mixed_loader({"a": [1], "b": [2]}, 1, {"a": 99, "b": 1})), "'b' would never be drawn"),
         (lambda: interleaved_loader({"a": DataLoader(Stream())}), "read by index"),
         (lambda: interleaved_loader({"a": [1]}), "plain DataLoader"),
-        (lambda: budget_loader([1, 2], [1], 5), "each of the data set's 2 items"),
+        (lambda: budget_loader([1, 2], [1], 5), "each of the dataset's 2 items"),
         (lambda: Datasets([1], batch_size=1, budget=1), "not both"),
         (lambda: Datasets([1], batch_size=1, ratios={"a": 1}), "only when train holds several"),
         (lambda: Datasets([("text", 0)], budget=9).train_dataloader(), "length is not its size"),

@@ -4,7 +4,7 @@ import sys
 
 from IPython.core.formatters import DisplayFormatter
 
-from pl_train.tracking.curves import plot
+from pl_train.runtime.curves import plot
 
 assert "image/png" in DisplayFormatter().format(plot([{"step": 0, "a": 1}]))[0]
 assert "matplotlib.pyplot" not in sys.modules

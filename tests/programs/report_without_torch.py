@@ -3,7 +3,7 @@
 import pathlib
 import sys
 
-from pl_train.tracking.report import report
+from pl_train.commands.report import report
 
 report([pathlib.Path(sys.argv[1])], pathlib.Path(sys.argv[1], "page.html"))
 assert not {"torch", "lightning", "matplotlib.pyplot"} & set(sys.modules)

@@ -1,4 +1,4 @@
-"""The models and data of format 1's stored runs. Do not edit: the checkpoints refer to these attributes and their order.
+"""The models and data of format 1's stored runs. Do not edit: checkpoints refer to these attributes and their order.
 
 Everything here gives the same numbers on any CPU, up to rounding. So there is no argmax, and no `nn.Dropout` or
 `torch.randn`, whose random streams depend on the build of torch or on the instruction set.

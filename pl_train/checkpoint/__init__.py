@@ -1,1 +1,0 @@
-"""Saving, resuming, starting from weights, and export."""

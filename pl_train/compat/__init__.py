@@ -1,0 +1,1 @@
+"""Every use of a private API of Lightning, torch, DeepSpeed or bitsandbytes. tests/compat checks what it assumes."""

@@ -1,1 +1,0 @@
-"""Launchers, ZeRO, exact evaluation and sharded prediction."""

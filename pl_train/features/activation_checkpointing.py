@@ -1,0 +1,79 @@
+"""`activation_checkpointing`: Recompute the activations of these module classes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from pl_train.errors import ConfigError, suggest
+from pl_train.feature import Feature
+from pl_train.runtime import rng
+from pl_train.runtime.forward import wrap_forward
+
+LARGEST_KEPT_BUFFER = 1 << 16  # a copy of each mask or table would take the memory that this is meant to save
+
+Settings = list[str]
+
+
+class ActivationCheckpointing(Feature):
+    """Has the backward pass run the chosen submodules again, instead of keeping their activations."""
+
+    before = {"Compiler": "it compiles the wrapped `forward`"}
+
+    def on_model_ready(self, trainer: Trainer) -> None:
+        children = list(trainer.lightning_module.modules())[1:]
+        present = {type(child).__name__ for child in children if type(child).forward is not nn.Module.forward}
+        for name in self.settings:
+            if name not in present:
+                hint = suggest(name, present) or f" It has {', '.join(sorted(present)[:12])}."
+                raise ConfigError(f"activation_checkpointing: the model calls no module of class {name}.{hint}")
+        chosen = [child for child in children if type(child).__name__ in self.settings]
+        for child in chosen:
+            forward = wrap_forward(child, self.context.cleanup)
+            forward.run = partial(_checkpointed, child, forward.__wrapped__)
+        self.lines["recomputed"] = f"the activations of {len(chosen)} x {', '.join(self.settings)}"
+
+
+def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():  # the compiler handles buffers itself
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    # As positional arguments, since torch looks only there for the devices whose RNG state it must keep.
+    return checkpoint(_Repeatable(module, forward), args, kwargs, use_reentrant=False)
+
+
+class _Repeatable:
+    """A `forward` whose later calls see the first one's RNG state and buffers, so BatchNorm counts a batch once."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self.forward, self.has_run = forward, False
+        self.rng_state = rng.Generators().get()
+        self.buffers = [
+            (child, name, buffer.clone() if buffer.numel() <= LARGEST_KEPT_BUFFER else buffer)
+            for child in module.modules()
+            for name, buffer in child.named_buffers(recurse=False)
+            if not nn.parameter.is_lazy(buffer)
+        ]
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.has_run:
+            self.has_run = True
+            return self.forward(*args, **kwargs)
+        buffers = [(child, name, getattr(child, name)) for child, name, _ in self.buffers]
+        _set_buffers([(child, name, buffer.clone()) for child, name, buffer in self.buffers])
+        try:
+            with rng.preserved():
+                rng.Generators().set(self.rng_state)
+                return self.forward(*args, **kwargs)
+        finally:
+            _set_buffers(buffers)
+
+
+def _set_buffers(buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
+    for child, name, buffer in buffers:
+        setattr(child, name, buffer)

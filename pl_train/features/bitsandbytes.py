@@ -1,0 +1,192 @@
+"""`bitsandbytes`: true for 8-bit Adam; also int8 frozen layers."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.optim import Optimizer
+
+from pl_train.errors import ConfigError
+from pl_train.feature import SHAPES_MODEL, Config, Context, Feature, Section
+from pl_train.runtime import checkpoint_io
+
+NOT_IN_8BIT = ("amsgrad", "maximize", "differentiable")
+ONLY_ADAM = "Only Adam and AdamW have 8-bit versions here."
+STABLE_DAMAGES = (
+    "bitsandbytes.embedding: stable adds a new LayerNorm after each table, which damages pretrained weights.\n"
+    "It is for training from scratch. Use `embedding: true` here."
+)
+
+
+@dataclass
+class Settings(Section):
+    """Save memory with bitsandbytes. An unset option is on wherever it applies; a set one that cannot is an error.
+
+    Args:
+        optimizer: Replace Adam and AdamW with their 8-bit versions.
+        embedding: Keep the optimizer state of embedding tables in 32 bits. `stable` also adds a LayerNorm to each,
+            which is for training from scratch only.
+        linear: Hold frozen linear layers in int8.
+    """
+
+    optimizer: bool | None = None
+    embedding: bool | Literal["stable"] | None = None
+    linear: bool = False
+
+    is_optional = True
+
+    @property
+    def changes_model(self) -> bool:
+        return self.linear or self.embedding == "stable"
+
+    def validate(self, config: Config, command: str, ranks: int) -> None:
+        if self.embedding == "stable" and config.settings.weights and not _starts_from_stable_embeddings(config):
+            raise ConfigError(STABLE_DAMAGES)
+        name = (config.values["optimizer"] or {}).get("class_path", "torch.optim.Adam")
+        has_8bit_version = name in ("torch.optim.Adam", "torch.optim.AdamW") or name.startswith("bitsandbytes.")
+        needs_it = not self.changes_model if self.optimizer is None else self.optimizer
+        if command == "fit" and needs_it and not has_8bit_version:
+            raise ConfigError(f"bitsandbytes: the optimizer is {name}. {ONLY_ADAM}")
+        if command == "fit" and self.linear and config.settings.zero:
+            raise ConfigError("bitsandbytes.linear does not combine with zero.")
+
+
+def _starts_from_stable_embeddings(config: Config) -> bool:
+    """Whether `weights` come from an earlier stage that had stable embeddings itself."""
+    path = config.settings.weights.file()
+    checkpoint = checkpoint_io.load(path, config.settings.trusted, lazily=True) if path.suffix == ".ckpt" else {}
+    earlier = checkpoint_io.entries(checkpoint).get("config", {})
+    return (earlier.get("bitsandbytes") or {}).get("embedding") == "stable"
+
+
+def swaps() -> ModuleType:
+    """Import the module that imports bitsandbytes."""
+    # On some CPUs bitsandbytes asks the Hugging Face hub for a 4-bit kernel, which we never use, if `kernels` imports.
+    hidden = "kernels" not in sys.modules
+    if hidden:
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return import_module("pl_train.compat.bitsandbytes")
+    except ImportError as error:
+        raise ConfigError(f"bitsandbytes cannot be imported ({error}). Install it: pip install bitsandbytes") from None
+    finally:
+        if hidden:
+            del sys.modules["kernels"]
+
+
+class EmbeddingSwap(Feature):
+    """Changes each embedding table's class in place, which keeps its parameter, ties and hooks."""
+
+    commands = SHAPES_MODEL
+    before = {"StartingWeights": "stable embeddings add keys"}
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.tables: list[nn.Embedding] = []
+        self._loaded: set[int] = set()  # the tables into which a state dict was loaded
+        if self.settings and (context.command == "fit" or self.settings.changes_model):
+            swaps()  # before the seed is set, in case the import draws random numbers
+        if self.settings and self.settings.embedding == "stable":
+            context.cleanup.enter_context(nn.modules.module.register_module_module_registration_hook(self._watch))
+
+    def _watch(self, parent: nn.Module, name: str, child: nn.Module) -> None:
+        """Notice a table that is given pretrained weights while the model is built."""
+        if isinstance(child, nn.Embedding):
+            loaded = self._loaded
+            hook = child.register_load_state_dict_post_hook(lambda table, _: loaded.add(id(table)))
+            self.context.cleanup.enter_context(hook)
+
+    def on_model_ready(self, trainer: Trainer) -> None:
+        module, choice = trainer.lightning_module, self.settings.embedding
+        if choice is False or not (self.context.command == "fit" or choice == "stable"):
+            return
+        self.tables = [each for each in module.modules() if isinstance(each, nn.Embedding)]
+        if choice and not self.tables:
+            raise ConfigError(f"bitsandbytes.embedding: {type(module).__name__} has no nn.Embedding to swap.")
+        if choice == "stable":
+            self._refuse_stable(module)
+        for table in self.tables:
+            swaps().swap_embedding(table, stable=choice == "stable")
+
+    def _refuse_stable(self, module: LightningModule) -> None:
+        is_hub_model = any(getattr(each, "name_or_path", None) for each in module.modules())
+        is_loaded = any(id(table) in self._loaded or not table.weight.requires_grad for table in self.tables)
+        if is_hub_model or is_loaded:
+            raise ConfigError(STABLE_DAMAGES)
+        for table in self.tables:
+            if type(table) is not nn.Embedding and not type(table).__module__.startswith("bitsandbytes."):
+                raise ConfigError(
+                    f"bitsandbytes.embedding: stable would replace the code of {type(table).__name__}. "
+                    "Use `embedding: true`, which keeps it."
+                )
+
+
+class EightBit(Feature):
+    """Turns Adam and AdamW into their 8-bit versions, and frozen linear layers into int8."""
+
+    commands = SHAPES_MODEL
+    before = {"Speed": "it must not fuse an optimizer that is then replaced"}
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._done: list[str] = []
+        self._saved_bytes = 0
+
+    def describe(self) -> dict[str, str]:
+        return {"8-bit": f"{', '.join(self._done)}; saves {self._saved_bytes / 1e6:,.2f} MB"} if self._done else {}
+
+    def on_model_ready(self, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        if count := len(self.find(EmbeddingSwap).tables):
+            kind = "stable embedding" if self.settings.embedding == "stable" else "embedding"
+            self._done.append(f"{count} {kind}{'s' * (count > 1)} with 32-bit state")
+        if self.settings.linear:
+            layers = _frozen_linears(module)
+            if not layers:
+                raise ConfigError("bitsandbytes.linear: there is no frozen nn.Linear. Freeze some with params.freeze.")
+            self._saved_bytes += sum(layer.weight.numel() * (layer.weight.element_size() - 1) for layer in layers)
+            for layer in layers:
+                swaps().convert_to_int8(layer)
+            self._done.append(f"{len(layers)} frozen linear layer{'s' * (len(layers) > 1)} in int8")
+
+    def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
+        tables = [table.weight for table in self.find(EmbeddingSwap).tables]
+        changes, blockers = [], []
+        for optimizer in optimizers:
+            name = type(optimizer).__name__
+            if type(optimizer).__module__.startswith("bitsandbytes."):
+                swaps().keep_in_32_bits(optimizer, tables)
+                changes.append(f"{name} as given")
+            elif self.settings.optimizer is False:
+                continue
+            elif blocker := _blocker(optimizer):
+                blockers.append(blocker)
+            else:
+                self._saved_bytes += swaps().swap_optimizer(optimizer, tables)
+                changes.append(f"{name} -> {type(optimizer).__name__}")
+        if not changes and (self.settings.optimizer or (blockers and not self.settings.changes_model)):
+            raise ConfigError(f"bitsandbytes: {blockers[0]}. {ONLY_ADAM}")
+        self._done = [*changes, *self._done, *(f"left alone: {blocker}" for blocker in blockers)]
+        if not self._done:
+            raise ConfigError("bitsandbytes: none of its options applies to this model. Set it to false.")
+
+
+def _blocker(optimizer: Optimizer) -> str | None:
+    name = type(optimizer).__name__
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return f"the optimizer is {name}"
+    used = [option for option in NOT_IN_8BIT if any(group.get(option) for group in optimizer.param_groups)]
+    return f"{name} uses {used[0]}, which its 8-bit version lacks" if used else None
+
+
+def _frozen_linears(module: LightningModule) -> list[nn.Linear]:
+    """The frozen, untied linear layers. Subclasses are left alone, as their owners may read the weight."""
+    owners = Counter(id(parameter) for child in module.modules() for parameter in child.parameters(recurse=False))
+    layers: list[Any] = [each for each in module.modules() if type(each) in (nn.Linear, swaps().Int8Linear)]
+    return [layer for layer in layers if not layer.weight.requires_grad and owners[id(layer.weight)] == 1]

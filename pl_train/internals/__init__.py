@@ -1,1 +1,0 @@
-"""The reach into the private parts of Lightning and torch. tests/test_internals.py checks what it assumes."""

@@ -1,1 +1,0 @@
-"""Optimizers, parameter groups, schedules and 8-bit."""

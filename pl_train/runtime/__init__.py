@@ -1,0 +1,1 @@
+"""The mechanisms that features and commands share."""

@@ -1,1 +1,0 @@
-"""Compiling, fused optimizers and throughput."""

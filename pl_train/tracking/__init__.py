@@ -1,1 +1,0 @@
-"""The metrics file, wandb, progress, plots and the report."""
