@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import os
 import pty
 import random
@@ -277,3 +278,15 @@ def test_run_with_objects(cli):
             pl_train.Run(config, {"run.dir": run.dir}, model=toy.Net(width=4), data=toy.Data()).fit()
 
     cli.fork(script).wait().ok()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_fit_leaves_no_loader_workers(cli, persistent):
+    """Those that are left to the garbage collector block it for 5 s each."""
+
+    def fit():
+        write_config(cli.cwd, data={"workers": 2, "persistent": persistent}, trainer={"max_steps": 12})
+        run = pl_train.Run("config.yaml").fit()
+        assert run.trainer.global_step == 12 and multiprocessing.active_children() == []
+
+    cli.fork(fit).wait().ok()

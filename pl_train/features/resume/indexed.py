@@ -94,10 +94,11 @@ class IndexedLoader(ResumableLoader):
         return self._start(0)
 
     def _start(self, taken: int) -> Iterator[Any]:
-        self._batches = iter(())  # the old workers end before the new ones begin
         self.taken, self._anchor = taken, (taken, dict(self._states))
-        self._batches = self._load(iter(self.loader))
-        return self._batches
+        batches = self._load(iter(self.loader))
+        if self.source.persistent_workers:  # other workers must end as soon as Lightning drops the iterator
+            self._batches = batches
+        return batches
 
     def _load(self, iterator: Iterator[Any]) -> Iterator[Any]:
         workers = self.source.num_workers

@@ -1,7 +1,6 @@
 """`speed.cuda_graph` against the same run without it, bit for bit: on graph_tape.py's stand-in, and on a GPU if any."""
 
 import contextlib
-import gc
 import re
 import sys
 
@@ -63,7 +62,6 @@ class Trial:
             del sys.modules["graphed"]
             torch.nn.modules.module._global_forward_hooks.clear()
             torch.compiler.reset()
-            gc.freeze()  # collecting the first run's loader iterators would wait 5 s for each of their workers
             print(DIVIDER)
             return fit("graphed")
 
