@@ -12,7 +12,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 MAX_VALUES = 50_000
 
-# What the line before a syntax error, or that line itself, often holds.
+# What the line with a syntax error, or the last non-empty line before it, often holds.
 HINTS = {
     b"\t": "Indent with spaces, not tabs.",
     b"${": 'Inside {...} or [...], put quotes around "${...}".',
@@ -82,7 +82,7 @@ def parse(content: bytes, source: str) -> tuple[Any, dict[Key, str]]:
         if "nesting depth" in str(error.problem):  # the parser looks ahead, and can meet its own limit first
             raise ConfigError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels.") from None
         line = error.problem_mark.line if error.problem_mark else 0
-        text = b"".join(content.splitlines()[max(0, line - 1) : line + 1])
+        text = b"".join([*filter(None, content.splitlines()[: line + 1])][-2:])
         hint = "".join(f" {advice}" for sign, advice in HINTS.items() if sign in text)
         raise ConfigError(f"{source}:{line + 1}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:

@@ -145,7 +145,7 @@ WRONG = {
     'run: {name: "${run.dir}", dir: "${run.name}"}': ["leads back to itself"],
     'run: {name: "${oops"}': ["run.name"],
     "trainer:\n\tmax_steps: 1": ["0.yaml:2", "not tabs"],
-    "seed_everything:\N{NO-BREAK SPACE}1\ntrainer:": ["non-breaking space"],
+    "seed_everything:\N{NO-BREAK SPACE}1\n\ntrainer:": ["non-breaking space"],
     "```yaml\ntrainer:\n```": ["Remove the ```"],
     "- a\n- b": ["mapping"],
     "a: !!python/object/apply:os.getcwd []": ["not valid YAML"],
