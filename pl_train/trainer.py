@@ -20,6 +20,13 @@ CPU_ONLY = dict.fromkeys(("callbacks", "plugins", "precision"))
 CPU_ONLY |= {"strategy": "auto", "accelerator": "cpu", "logger": False, "sync_batchnorm": False}
 
 
+class _Environment(LightningEnvironment):
+    """Reads the variables that `RankGroup.set_environment` has set."""
+
+    def teardown(self) -> None:
+        """Keep WORLD_SIZE, which the user's last hooks may read."""
+
+
 def make_trainer(context: Context, arguments: dict[str, Any]) -> Trainer:
     config, command, layout = context.config, context.command, context.ranks.layout
 
@@ -29,7 +36,7 @@ def make_trainer(context: Context, arguments: dict[str, Any]) -> Trainer:
     plugins = [each for each in as_list(arguments["plugins"]) if not isinstance(each, ClusterEnvironment)]
     ours = {
         "strategy": _strategy(arguments["strategy"], layout),
-        "plugins": [*plugins, LightningEnvironment()],  # it reads what `RankGroup.set_environment` has set
+        "plugins": [*plugins, _Environment()],
         "devices": layout.devices,
         "num_nodes": layout.nodes,
         "enable_checkpointing": arguments["enable_checkpointing"] if command == "fit" else has_callback(Checkpoint),

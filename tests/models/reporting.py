@@ -1,5 +1,6 @@
 """Modules that tell the test what they see during a run."""
 
+import os
 import random
 import warnings
 from pathlib import Path
@@ -21,6 +22,11 @@ class Workers(toy.Net):
 class Seeds(toy.Net):
     def on_train_start(self):
         Path(f"rank{self.global_rank}").write_text(f"{self.head.bias.sum()} {torch.initial_seed()} {random.random()}")
+
+
+class Environment(toy.Net):
+    def teardown(self, stage):
+        print("rank", os.environ["RANK"], "of", os.environ["WORLD_SIZE"])
 
 
 class Secret(toy.Net):

@@ -198,6 +198,12 @@ def test_a_seed_for_each_rank(cli):
     assert sorted(map(int, (cli.cwd / "loads").read_text().split())) == list(range(40))
 
 
+def test_the_launchers_variables_last_until_teardown(cli):
+    cli.add("reporting")
+    write_config(cli.cwd, model={"class_path": "reporting.Environment"}, trainer={"devices": 2, "max_steps": 1})
+    assert "rank 0 of 2" in cli(*FIT).ok().out
+
+
 def test_a_global_batch_size_sets_the_accumulation(cli):
     write_config(cli.cwd, data={"size": 48}, trainer={"devices": 2}, lr_scheduler="pl_train.WarmupLinear")
     assert (
