@@ -95,7 +95,6 @@ class FitLoop(_FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        self.epoch_loop.on_safe_point = hooks(self.trainer, "on_safe_point")
         if self.resume_at:
             for hook in hooks(self.trainer, "on_resume"):
                 hook(self.trainer)
@@ -144,6 +143,8 @@ class EpochLoop(_TrainingEpochLoop):
             hook(self.trainer, point)
 
     def run(self, data_fetcher: Any) -> None:
+        # For each epoch, as a tuner's own run in between has other callbacks.
+        self.on_safe_point = hooks(self.trainer, "on_safe_point")
         with fast_steps(self.trainer):
             super().run(data_fetcher)
 

@@ -38,7 +38,7 @@ class TrainedWeights(Feature):
     """Resumes from the trained weights, not from their average, even if `ema` has been switched off since."""
 
     def is_enabled(self) -> bool:
-        return "trained" in self.context.saved
+        return True
 
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         trained = entries(checkpoint).get("trained")
@@ -60,7 +60,7 @@ class Ema(Feature):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._averages: dict[str, Tensor] = {}
-        self._step = context.first_step
+        self._step = 0
         self._is_swapped = False
 
     def describe(self) -> dict[str, str]:
@@ -70,6 +70,7 @@ class Ema(Feature):
         names, device = _averaged(pl_module, frozen_too=True), trainer.strategy.root_device
         saved = entries(checkpoint).get("averages", {})
         self._averages = {name: each.to(device, copy=True) for name, each in saved.items() if name in names}
+        self._step = checkpoint["global_step"]
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -93,6 +93,16 @@ def test_the_average_is_validated_saved_and_exported_and_leaves_training_alone(c
     assert_same_weights(safetensors.torch.load_file(cli.cwd / "out.safetensors"), weights(run, "best"))
 
 
+def test_the_average_leaves_training_alone_when_a_callback_restores_a_checkpoint(cli):
+    cli.add("tuning")
+    write_config(cli.cwd, trainer={"callbacks": ["tuning.LateFinder"]})
+    cli(*FIT, "--run.dir", "plain").ok()
+    cli(*FIT, "--ema.decay", 0.9).ok()
+    last = checkpoint(cli.cwd / "run")
+    assert last["global_step"] == 30
+    assert_same_weights(last["pl_train"]["trained"], weights(cli.cwd / "plain"))
+
+
 @pytest.mark.parametrize("more", [[], slow(["--bitsandbytes.linear", "true"]), slow(["--trainer.devices", 2])], ids=str)
 def test_trainable_only_checkpoints(cli, more):
     write_config(cli.cwd, trainer={"max_epochs": 1})

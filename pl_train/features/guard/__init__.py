@@ -16,6 +16,7 @@ from pl_train.errors import ConfigError, TrainingError
 from pl_train.feature import Context, Feature, Section
 from pl_train.features.guard.on_device import DeviceGuard
 from pl_train.hooks import SafePoint, hooks
+from pl_train.runtime.checkpoint_io import entries
 
 LARGEST_GUARDED_BUFFER = 1 << 16  # running statistics are small; masks and tables are large, and do not change
 REPORTED_ONE_BY_ONE = 20
@@ -46,8 +47,7 @@ class Guard(Feature):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        saved = context.saved.get("guard", {})
-        self._skipped, self._in_a_row = saved.get("skipped", 0), saved.get("in_a_row", 0)
+        self._skipped = self._in_a_row = 0
         self._sees_gradients = not context.config.settings.zero  # ZeRO's engine calls `allows_update` instead
         self._loss: Tensor | None = None
         self._were_finite: list[bool] = []  # for each of this batch's optimizer steps
@@ -170,6 +170,10 @@ class Guard(Feature):
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         self._read_device_flags()
         return {"guard": {"skipped": self._skipped, "in_a_row": self._in_a_row}}
+
+    def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        if saved := entries(checkpoint).get("guard"):
+            self._skipped, self._in_a_row = saved["skipped"], saved["in_a_row"]
 
     def summary(self) -> dict[str, Any]:
         return {"skipped_steps": self._skipped}

@@ -19,7 +19,7 @@ from pl_train.errors import ConfigError
 from pl_train.feature import Context, Feature
 from pl_train.features.optimizer.schedules import Warmup, scheduling_for
 from pl_train.hooks import hooks
-from pl_train.runtime.checkpoint_io import plain
+from pl_train.runtime.checkpoint_io import entries, plain
 
 Spec = dict[str, Any]  # class_path and init_args
 
@@ -32,7 +32,7 @@ class Optimizers(Feature):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.built: list[dict[str, Any]] = []  # each optimizer's class and groups, before any state is restored
-        self._rates: dict[str, Any] = context.saved.get("rates", {})
+        self._rates: dict[str, Any] = {}
         self._unstepped: list[dict[str, Any]] = []
 
     def before_trainer(self, arguments: dict[str, Any]) -> None:
@@ -126,6 +126,9 @@ class Optimizers(Feature):
 
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         return {"rates": self.extra_metrics(trainer)}
+
+    def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        self._rates = entries(checkpoint).get("rates", {})
 
 
 def _note_step(config: dict[str, Any], *_: Any) -> None:
