@@ -184,8 +184,7 @@ class ExactEvaluation(Feature):
     def running_filler(self, trainer: Trainer) -> Iterator[None]:
         """Discard what the batch logs, and what the module and the user's callbacks collect of it."""
         owners = {str(n): each for n, each in enumerate([trainer.lightning_module, *user_callbacks(trainer)])}
-        nodes = walk(owners, lambda node: node.owner is None or (isinstance(node.value, dict) and _is_collected(node)))
-        backup = Backup(filter(_is_collected, nodes))
+        backup = Backup(filter(_is_collected, walk(owners, _may_collect, max_items=math.inf)))
         with results.discarding_logs(trainer):
             yield
         backup.restore()
@@ -201,6 +200,10 @@ class ExactEvaluation(Feature):
             else:
                 total = getattr(values.double(), reduction)()
             results.set_epoch_value(trainer, key, shares[0], total.to(values.dtype))
+
+
+def _may_collect(node: Node) -> bool:
+    return node.owner is None or (isinstance(node.value, dict) and _is_collected(node))
 
 
 def _is_collected(node: Node) -> bool:

@@ -16,7 +16,6 @@ from pl_train.compat.attributes import MEMBER_TABLES, SUBMODULES
 
 MAX_DEPTH = 6  # submodules do not count
 MAX_PARTS = 64  # a longer container holds samples, not the parts of a loader or a model
-MAX_ITEMS = 10_000  # for those who compare a container's contents; of a longer one they see the length
 SCALARS = (type(None), bool, int, float, str)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 GENERATOR_TYPES = (Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -35,10 +34,11 @@ class Node(NamedTuple):
     is_submodule: bool = False
 
 
-def is_part(node: Node, max_items: int = MAX_PARTS) -> bool:
+def is_part(node: Node) -> bool:
     """Whether `node` may hold state of the root. This is the usual limit of a walk."""
-    if isinstance(node.value, CONTAINERS) and (len(node.value) > max_items or isinstance(node.value, set | frozenset)):
-        return False  # a set's order, and so its paths, differ between processes
+    # A set's order, and so its items' paths, differ between processes. Most empty dicts are torch's hook tables.
+    if isinstance(node.owner, set | frozenset) or (isinstance(node.value, dict) and not dict.__len__(node.value)):
+        return False
     return node.owner is None or node.is_submodule or (node.depth <= MAX_DEPTH and not isinstance(node.value, OPAQUE))
 
 
@@ -46,10 +46,12 @@ def walk(
     roots: Mapping[str, Any],
     enters: Callable[[Node], bool] = is_part,
     references: Callable[[Node], Iterable[tuple[str, Any]]] = lambda node: (),
+    max_items: float = MAX_PARTS,
 ) -> Iterator[Node]:
     """Yield each root and what it holds, breadth first. An object is entered once, but yielded wherever it is held.
 
-    `references` is called on entering a node, and names more values that it leads to.
+    `references` is called on entering a node, and names more values that it leads to. The items of a container that
+    is longer than `max_items` are left out.
     """
     entered: dict[int, Any] = {}  # which also keeps the ids in use
     for name, root in roots.items():
@@ -62,20 +64,14 @@ def walk(
                 if enters(node):
                     entered[id(node.value)] = node.value
                     more = [Node(each, name, owner=node.value, depth=node.depth + 1) for name, each in references(node)]
-                    queue += _members(node), more
-
-
-def module_attributes(module: nn.Module, name: str = "self") -> Iterator[Node]:
-    """Yield the plain attributes of `module` and of its submodules."""
-    nodes = walk({name: module}, lambda node: node.owner is None or node.is_submodule)
-    return (node for node in nodes if node.attribute)
+                    queue += _members(node, max_items), more
 
 
 def follow(root: Any, path: str) -> Node | None:
     """Return the node at `path`, even if a walk would reach its owner by another route first."""
     node: Node | None = Node(root, "")
     while node and node.path != path:
-        node = next((each for each in _members(node) if f"{path}.".startswith(f"{each.path}.")), None)
+        node = next((each for each in _members(node, MAX_PARTS) if f"{path}.".startswith(f"{each.path}.")), None)
     return node
 
 
@@ -83,13 +79,14 @@ def _is_member_table(node: Node) -> bool:
     return node.attribute in MEMBER_TABLES and isinstance(node.owner, nn.Module) and isinstance(node.value, dict)
 
 
-def _members(node: Node) -> Iterator[Node]:
+def _members(node: Node, max_items: float) -> Iterator[Node]:
     value, name, path, depth = node.value, node.name, node.path, node.depth + 1
-    if isinstance(value, CONTAINERS):
+    if isinstance(value, CONTAINERS) and len(value) <= max_items:
         for n, (key, item) in enumerate(_items(value)):
             label = key if isinstance(key, str | int | float) else n
             yield Node(item, f"{name}[{label!r}]", f"{path}.{n}", value, None, depth)
-    if isinstance(value, type | MethodType) or (isinstance(value, FunctionType) and node.owner is not None):
+    # The attributes of a dict, such as an EasyDict, are usually its items again.
+    if isinstance(value, type | MethodType | dict) or (isinstance(value, FunctionType) and node.owner is not None):
         return
     for attribute, item in list(getattr(value, "__dict__", {}).items()):
         member = Node(item, f"{name}.{attribute}", f"{path}.{attribute}", value, attribute, depth)
@@ -130,5 +127,5 @@ class Backup:
         for tensor, copy in self._tensors:
             if tensor.shape != copy.shape:
                 tensor.data = copy.to(tensor.device)
-            elif not torch.equal(tensor.cpu(), copy):  # some cannot be written to, such as an expanded one
+            elif 0 not in tensor.stride() and not torch.equal(tensor.cpu(), copy):  # an expanded one cannot be written
                 tensor.data.copy_(copy)

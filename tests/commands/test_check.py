@@ -3,12 +3,13 @@ import select
 import signal
 import socket
 import tempfile
+import types
 
 import pytest
 from helpers import slow, snapshot, write_config
 
 from pl_train.cli import main
-from pl_train.commands.check import estimate
+from pl_train.commands.check import estimate, fingerprints
 
 TEMP_FILES_OF_LIBRARIES = ("torchinductor_", "pymp-", "wandb")
 ONLY_FIT = {"limit_val_batches": 0, "limit_test_batches": 0, "limit_predict_batches": 0, "max_steps": 8}
@@ -177,3 +178,12 @@ def test_the_estimate_of_time(trainer, seen, ranks, words):
     timed |= {"epoch_batches": 100, "max_epochs": 10, "max_seconds": float("inf")}
     timed |= {"batches_between_validations": 100, "validation_batches": 20, "validation_batch_seconds": 0.1}
     assert words in estimate.time(trainer, ranks, False, timed | seen)
+
+
+def test_a_fingerprint_sees_into_a_long_list_and_past_it():
+    state = types.SimpleNamespace(samples=[0] * 100_000, counts=types.SimpleNamespace(steps=0))
+    seen = {fingerprints.of(state)}
+    state.samples[5] = 1
+    seen.add(fingerprints.of(state))
+    state.counts.steps = 1
+    assert len({*seen, fingerprints.of(state)}) == 3

@@ -66,6 +66,36 @@ def test_a_generator_is_restored_in_a_new_copy_of_whatever_holds_it(seed):
     assert draw(new_owner.generator) == draw(owner.generator)
 
 
+class Options(dict):
+    def __init__(self, values):
+        super().__init__(values)
+        self.__dict__ = self
+
+
+class SlottedOptions(dict):
+    __slots__ = ()
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("kind", [Options, SlottedOptions])
+def test_a_dict_that_is_read_by_attribute_holds_settings_and_no_epoch_counter(kind):
+    root = module(options=kind({"epoch": 2, 0: "cat"}))
+    assert rng.Generators(root).get().keys() == rng.GLOBAL_GENERATORS.keys()
+
+
+@pytest.mark.parametrize("container", [collections.deque, list, set])
+def test_a_long_containers_own_generator_is_found(container):
+    replay_buffer = type("Buffer", (container,), {})(range(1000))
+    replay_buffer.rng = random.Random(0)
+    assert "0.buffer.rng" in rng.Generators(module(buffer=replay_buffer)).get()
+
+
+def test_a_backup_leaves_an_expanded_tensor_alone():
+    owner = SimpleNamespace(unset=torch.tensor(torch.nan).expand(3))
+    Backup(walk({"self": owner})).restore()
+    assert owner.unset.isnan().all()
+
+
 def test_a_generator_is_found_by_any_route_that_a_checkpoint_names():
     shared = SimpleNamespace(rng=random.Random(0))
     generators = rng.Generators(SimpleNamespace(stages=[None, shared], shortcut=shared))

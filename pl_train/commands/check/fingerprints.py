@@ -3,6 +3,7 @@
 import itertools
 import sys
 import zlib
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from torchmetrics import Metric, MetricCollection
 from pl_train.compat.attributes import FRAMEWORK_ATTRIBUTES
 from pl_train.hooks import user_callbacks
 from pl_train.runtime.rng import Generators, device_state, read_state
-from pl_train.runtime.walk import CONTAINERS, GENERATOR_TYPES, MAX_ITEMS, OPAQUE, Node, is_part, module_attributes, walk
+from pl_train.runtime.walk import CONTAINERS, GENERATOR_TYPES, OPAQUE, Node, is_part, walk
 
-MAX_VALUES = 2000  # in one checksum
+MAX_VALUES, MAX_ITEMS = 50_000, 1024  # in one checksum, and of one container
+METRICS, NOT_STATE = (Metric, MetricCollection), FRAMEWORK_ATTRIBUTES - {"training"}
 MAX_ELEMENTS = 1 << 20  # a larger array is summed where it is, not copied
 
 
@@ -30,15 +32,14 @@ def state(trainer: Trainer) -> dict[str, int]:
         "torch's RNG state": (rng["torch"], device_state(trainer.strategy.root_device)),
         "the learning rate": [group.get("lr") for each in trainer.optimizers for group in each.param_groups],
     }
-    for prefix, child in module.named_modules(prefix="self"):
-        if not isinstance(child, Metric | MetricCollection):
-            found |= {f"{prefix}.{name}": buffer for name, buffer in child.named_buffers(recurse=False)}
+    owners = {name: each for name, each in module.named_modules(prefix="self") if not isinstance(each, METRICS)}
+    for prefix, child in owners.items():
+        found |= {f"{prefix}.{name}": buffer for name, buffer in child.named_buffers(recurse=False)}
     callbacks = [each for each in user_callbacks(trainer) if not type(each).__module__.startswith("lightning")]
-    others = walk({type(each).__name__: each for each in (data, *callbacks)}, lambda node: node.owner is None)
-    for node in (*module_attributes(module), *others):
-        is_own = node.attribute == "training" or (node.attribute and node.attribute not in FRAMEWORK_ATTRIBUTES)
-        if is_own and not isinstance(node.owner, Metric | MetricCollection):
-            found[node.name] = node.value
+    for prefix, owner in (
+        owners | {type(each).__name__: each for each in (data, *callbacks) if each is not None}
+    ).items():
+        found |= {f"{prefix}.{name}": each for name, each in vars(owner).items() if name not in NOT_STATE}
     for source in {type(owner).__module__ for owner in (module, data) if owner is not None}:
         for name, value in vars(sys.modules[source]).items():
             if isinstance(value, (int, float, list, dict, torch.Tensor, *GENERATOR_TYPES)) and name[:2] != "__":
@@ -47,12 +48,18 @@ def state(trainer: Trainer) -> dict[str, int]:
 
 
 def of(value: Any) -> int:
-    nodes = itertools.islice(walk({"": value}, _enters), MAX_VALUES)
+    nodes = itertools.islice(walk({"": value}, _enters, _first_items, max_items=0), MAX_VALUES)
     return zlib.crc32(b"\0".join(_contents(node.value) for node in nodes))
 
 
 def _enters(node: Node) -> bool:
-    return is_part(node, MAX_ITEMS) and not isinstance(node.value, (*OPAQUE, torch.nn.Module, Optimizer, DataLoader))
+    return is_part(node) and not isinstance(node.value, (*OPAQUE, torch.nn.Module, Optimizer, DataLoader))
+
+
+def _first_items(node: Node) -> list[tuple[str, Any]]:
+    items = node.value.values() if isinstance(node.value, dict) else node.value
+    is_ordered = isinstance(node.value, dict | list | tuple | deque)
+    return [("", each) for each in itertools.islice(items, MAX_ITEMS)] if is_ordered else []
 
 
 def _contents(value: Any) -> bytes:

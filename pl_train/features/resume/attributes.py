@@ -1,5 +1,7 @@
 """The state that a module keeps in plain attributes, which its `state_dict` lacks."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,21 +10,21 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 
 from pl_train.compat.attributes import FRAMEWORK_ATTRIBUTES
-from pl_train.runtime.walk import SCALARS, module_attributes, walk
+from pl_train.runtime.walk import SCALARS, walk
 
 MAX_COLLECTED = 4_000_000  # numbers, on each rank
+LEAF_SIZE = 20  # what a Python object costs, in numbers
 LIBRARIES = ("torch.", "torchmetrics.", "transformers.", "bitsandbytes.")
 
 
 def scalars(module: LightningModule) -> dict[str, str]:
     """The numbers and small tensors of the module and its submodules, as text. They are compared, not restored."""
     found = {}
-    for node in module_attributes(module):
-        value = node.value
-        is_small = isinstance(value, torch.Tensor) and value.numel() <= 16 and not value.is_meta
-        is_scalar = is_small or (isinstance(value, int | float) and node.attribute != "training")
-        if is_scalar and not type(node.owner).__module__.startswith(LIBRARIES):
-            found[node.name.removeprefix("self.")] = repr(value.tolist() if is_small else value)
+    for prefix, child in module.named_modules():
+        for name, value in () if type(child).__module__.startswith(LIBRARIES) else vars(child).items():
+            is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
+            if (is_dense and value.numel() <= 16) or (isinstance(value, int | float) and name != "training"):
+                found[f"{prefix}.{name}".lstrip(".")] = repr(value.tolist() if is_dense else value)
     return found
 
 
@@ -41,9 +43,9 @@ def collected(module: LightningModule, given: set[str]) -> dict[str, Any]:
     room = MAX_COLLECTED
     for name in filled_collections(module):
         if name not in given:
-            leaves = list(_leaves(vars(module)[name]))
+            leaves = list(itertools.islice(_leaves(vars(module)[name]), room // LEAF_SIZE + 1))
             tensors = [leaf for leaf in leaves if type(leaf) is torch.Tensor]
-            size = len(leaves) * 20 + sum(tensor.numel() for tensor in tensors)
+            size = len(leaves) * LEAF_SIZE + sum(tensor.numel() for tensor in tensors)
             is_plain = all(type(leaf) in (torch.Tensor, *SCALARS) for leaf in leaves)
             saved[name] = None
             if is_plain and size <= room:
@@ -72,8 +74,8 @@ def _leaves(collection: Any) -> Iterator[Any]:
         is_plain_dict = isinstance(value, dict) and all(type(key) in (str, int) for key in value)
         return is_plain_dict or type(value) in (list, tuple)
 
-    nodes = walk({"": collection}, lambda node: is_nested(node.value))
-    return (node.value for node in nodes if not node.attribute and not is_nested(node.value))
+    nodes = walk({"": collection}, lambda node: is_nested(node.value), max_items=math.inf)
+    return (node.value for node in nodes if not is_nested(node.value))
 
 
 def _copied(value: Any) -> Any:

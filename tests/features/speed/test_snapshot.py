@@ -32,6 +32,15 @@ class Slotted:
         return self.inner
 
 
+def as_attribute_of(container, length):
+    def hold(inner):
+        holder = type("Holder", (container,), {})(enumerate(range(length)))
+        holder.inner = inner
+        return holder
+
+    return hold
+
+
 def as_submodule(inner):
     return nn.Sequential(Root(inner=inner))
 
@@ -51,6 +60,8 @@ HOLDERS = [
     lambda inner: Slotted(inner).read,
     Slotted,
     as_submodule,
+    as_attribute_of(dict, 1),
+    as_attribute_of(list, snapshot.MAX_ITEMS + 1),
 ]
 # Something to hold, and a way to change it.
 CHANGES = [

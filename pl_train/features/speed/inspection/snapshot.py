@@ -25,9 +25,10 @@ from torchmetrics import Metric, MetricCollection
 from pl_train.compat.attributes import BOOKKEEPING, TENSOR_HOOKS
 from pl_train.features.speed.inspection import NeedsPython
 from pl_train.hooks import Hooks
-from pl_train.runtime.walk import CONTAINERS, GENERATOR_TYPES, MAX_ITEMS, Node, walk
+from pl_train.runtime.walk import CONTAINERS, GENERATOR_TYPES, Node, walk
 
 MAX_OBJECTS = 300_000
+MAX_ITEMS = 10_000  # of a longer container only the length is watched
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 METRICS = (Metric, MetricCollection)
 CLOSED = (Trainer, Hooks, Logger, logging.Logger, DataLoader, *METRICS, *GENERATOR_TYPES, Iterator, np.ndarray)
@@ -87,7 +88,7 @@ class Snapshot:
         self._places: dict[int, Place] = {}  # of `found`, by id
         self._namespaces: set[int] = set()  # of globals
         uses: Counter[str] = Counter()
-        for node in filter(_is_watched, walk(self._roots, self._enters, self._references)):
+        for node in filter(_is_watched, walk(self._roots, _is_entered, self._references, MAX_ITEMS)):
             if len(self._marks) == MAX_OBJECTS:
                 raise NeedsPython(f"the module holds too many objects to watch, such as `{node.name}`")
             place, value = (node.name, uses[node.name]), node.value
@@ -130,10 +131,6 @@ class Snapshot:
             if 0 < len(value) <= MAX_ITEMS:
                 self._views += [dict.keys(value), dict.values(value)] if isinstance(value, dict) else [value]
 
-    def _enters(self, node: Node) -> bool:
-        is_long = isinstance(node.value, CONTAINERS) and len(node.value) > MAX_ITEMS
-        return _is_watched(node) and not is_long and not isinstance(node.value, (Tensor, ModuleType, *PLAIN, *CLOSED))
-
     def _references(self, node: Node) -> Members:
         """Return what an object leads to beside its attributes and items. Have `_quick_look` cover all of them."""
         name, value = node.name, node.value
@@ -144,11 +141,13 @@ class Snapshot:
             self._views += [vars(each).values() for each in own]
             named = [(cls, key, each) for cls in own for key, each in vars(cls).items() if key not in NOT_OF_A_CLASS]
             return [(f"{cls.__name__}.{key}", each) for cls, key, each in named]
+        members: Members = []
         if type(value).__dictoffset__:
             self._views.append(vars(value).values())
             if isinstance(value, Dataset):
                 return []
-        members: Members = []
+            if isinstance(value, dict):
+                members += [(f"{name}.{key}", each) for key, each in vars(value).items()]
         if hasattr(type(value), "__slots__") or isinstance(value, CellType | MethodType | partial | property):
             self._holders.append(value)
             members += [(name, each) for each in gc.get_referents(value)]
@@ -185,6 +184,10 @@ def _is_watched(node: Node) -> bool:
         return node.attribute not in NOT_OF_A_MODULE
     # A dataset's settings, and not its samples.
     return not (isinstance(node.owner, Dataset) and node.path) or isinstance(node.value, (Tensor, *PLAIN))
+
+
+def _is_entered(node: Node) -> bool:
+    return _is_watched(node) and not isinstance(node.value, (Tensor, ModuleType, *PLAIN, *CLOSED))
 
 
 def _names(code: CodeType) -> Iterator[str]:
