@@ -17,12 +17,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import bitsandbytes
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from pl_train.features.bitsandbytes import swaps
 from pl_train.features.zero import Settings as ZeroSettings
 from pl_train.features.zero.config import derive_config
 from pl_train.features.zero.strategy import ZeroStrategy
@@ -66,7 +66,7 @@ class Stack(LightningModule):
         return batch.square().mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return (bitsandbytes.optim.AdamW8bit if self.eight_bit else torch.optim.AdamW)(self.parameters(), lr=1e-4)
+        return (swaps().bnb.optim.AdamW8bit if self.eight_bit else torch.optim.AdamW)(self.parameters(), lr=1e-4)
 
 
 class Meter(Callback):
@@ -139,7 +139,8 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import_module("deepspeed")  # now, so that it is not counted
+    import_module("deepspeed")  # these two now, so that they are not counted
+    swaps()
 
     print(
         f"{args.layers * WIDTH * (WIDTH + 1) / 1e6:.1f}M parameters, {args.ranks} ranks, {args.precision}; MB a rank\n"
