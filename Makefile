@@ -21,9 +21,7 @@ lint: .venv/installed-test
 	$(BIN)/mypy
 
 docs: .venv/installed
-	$(BIN)/python -m pl_train.commands.reference > docs/reference.md
-	sed -i.old '/^<!-- `make docs`/q' docs/features.md && rm docs/features.md.old
-	{ echo; $(BIN)/python -m pl_train.commands.reference features; } >> docs/features.md
+	$(BIN)/python -m pl_train.commands.reference
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

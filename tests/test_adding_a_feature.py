@@ -50,7 +50,7 @@ def test_it_is_in_the_help_the_schema_the_completion_and_the_reference(cli, exte
     options = json.loads((cli.cwd / "project/config.schema.json").read_text())["properties"]["countdown"]["anyOf"]
     assert {"type": "boolean"} in options and options[1]["properties"]["start"]["default"] == 100
 
-    reference = extended(function="commands.reference.page").ok().out
+    reference = extended(function="commands.reference.key_tables").ok().out
     assert "| `countdown.start` | int | `100` | The number to count down from. |" in reference
     tables = extended(function="commands.reference.feature_tables").ok().out
     assert "| `Countdown` | Counts the batches. | `Checkpointer`: a save must see the batch counted |" in tables

@@ -62,9 +62,9 @@ def test_the_commands_of_a_page_work(cli, project, page):
         assert result.status == 0, f"pl-train {shlex.join(words)}\n{result.out}"
 
 
-def test_the_generated_pages_are_up_to_date():
-    assert (ROOT / "docs/reference.md").read_text() == reference.page(), "Run: make docs"
-    assert (ROOT / "docs/features.md").read_text().endswith(reference.feature_tables()), "Run: make docs"
+@pytest.mark.parametrize("page", reference.PAGES)
+def test_a_pages_generated_tables_are_up_to_date(page):
+    assert (ROOT / page).read_text().partition(reference.MARKER)[2] == reference.PAGES[page](), "Run: make docs"
 
 
 def test_each_key_has_its_meaning_in_its_docstring():

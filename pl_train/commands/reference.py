@@ -1,40 +1,17 @@
-"""Prints docs/reference.md or, given `features`, the tables that end docs/features.md. `make docs` writes both."""
+"""Generates the tables that end docs/reference.md and docs/features.md. `make docs` runs this."""
 
-import sys
+from pathlib import Path
 
 from pl_train import features
 from pl_train.config import keys
 
-HEAD = """\
-# Reference of keys
-
-Each key can be set in the YAML file, or by a flag such as `--checkpoint.keep_best 3`. All but `model` are
-optional. `pl-train fit --checkpoint.help` prints a section in the terminal.
-
-`make docs` generates this page from the source.
-
-## LightningCLI's keys
-
-| Key | Default | Means |
-|---|---|---|
-| `model` | required | The LightningModule, as a `class_path` and its `init_args`. `--model.help CLASS` lists them. |
-| `data` | `null` | The LightningDataModule, likewise. Without it, the module's own loaders. |
-| `trainer` | | The arguments of Lightning's Trainer. `--trainer.help` lists them. |
-| `optimizer` | `null` | An optimizer's `class_path` and `init_args`. Without it, the module's `configure_optimizers`. |
-| `lr_scheduler` | `null` | A scheduler's, for either source of optimizer. |
-| `lr_scheduler.interval` | `null` | `step` or `epoch`. Unset: step for pl-train's schedules, else epoch. |
-| `seed_everything` | `0` | The seed. `true` picks one and records it; `false` seeds nothing. |
-
-## Single keys
-
-`base` names a file, run directory or recipe that this file builds on, or a list of them.
-"""
+MARKER = "<!-- `make docs` writes the rest of this page. -->\n\n"
 TABLE = ["| Key | Type | Default | Means |", "|---|---|---|---|"]
 
 
-def page() -> str:
+def key_tables() -> str:
     tops = keys.our_keys()
-    lines = [HEAD, *TABLE, *(_row(key) for key in tops if not key.parts)]
+    lines = [*TABLE, *(_row(key) for key in tops if not key.parts)]
     for top in (key for key in tops if key.parts):
         is_off = " Off until it is set." * (top.default is None)
         lines += ["", f"## {top.name}", "", _cell(top.meaning) + is_off, "", *TABLE, *map(_row, top.rows())]
@@ -64,5 +41,8 @@ def _cell(text: str) -> str:
     return "`".join(part if n % 2 else part.replace("<", "&lt;") for n, part in enumerate(parts))
 
 
+PAGES = {"docs/reference.md": key_tables, "docs/features.md": feature_tables}
+
 if __name__ == "__main__":
-    print(feature_tables() if sys.argv[1:] == ["features"] else page(), end="")
+    for name, tables in PAGES.items():
+        Path(name).write_text(Path(name).read_text().partition(MARKER)[0] + MARKER + tables())
