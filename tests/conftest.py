@@ -31,10 +31,10 @@ from pl_train.cli import main
 DEADLINE_SECONDS = 600
 MODELS = Path(__file__).with_name("models")
 # What commands would otherwise import in every fork.
-PRELOADED = [
-    *("wandb", "sklearn.datasets", "transformers.models.gpt2.modeling_gpt2"),
-    *("torch._inductor.compile_fx", "torch.export._trace", "torch.distributed.algorithms.ddp_comm_hooks"),
-]
+PRELOADED = ["wandb", "sklearn.datasets", "transformers.models.gpt2.modeling_gpt2"]
+PRELOADED += ["torch.distributed.algorithms.ddp_comm_hooks"]
+# With a CUDA build of torch these call the driver, even without a GPU, and a fork can then no longer use CUDA.
+PRELOADED_WITHOUT_CUDA = ["peft", "deepspeed", "torch._inductor.compile_fx", "torch.export._trace"]
 
 
 @dataclass
@@ -190,18 +190,21 @@ def warm(tmp_path_factory):
     """Does once what every command would otherwise do in its fork. It comes first, so every test starts alike."""
     threads = threading.active_count()
     with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"), warnings.catch_warnings(action="ignore"):
-        if not torch.cuda.is_available():  # or these may start CUDA, which a fork cannot inherit
+        if not torch.backends.cuda.is_built():
             sys.modules["kernels"] = None  # or bitsandbytes asks the Hugging Face hub for one
             importlib.import_module("bitsandbytes")
             del sys.modules["kernels"]
-            importlib.import_module("peft")
-            importlib.import_module("deepspeed")
+            for name in PRELOADED_WITHOUT_CUDA:
+                importlib.import_module(name)
         for name in PRELOADED:
             importlib.import_module(name)
     assert threading.active_count() == threads, "An import has started a thread, so forking is no longer safe."
     pl_train.Run({"optimizer": "AdamW"})
     torch.save(torch.optim.AdamW([torch.zeros(1)]).state_dict(), path := tmp_path_factory.mktemp("warm") / "warm.pt")
     torch.load(path, mmap=True)
+    if (child := os.fork()) == 0:
+        os._exit(torch.cuda._is_in_bad_fork())
+    assert os.waitpid(child, 0)[1] == 0, "An import has called the CUDA driver, so forks cannot use a GPU."
     gc.freeze()
 
 
