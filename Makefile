@@ -1,4 +1,4 @@
-# The torch that the tests are run with. Any from 2.11 on works: make test TORCH=torch
+# The torch that the tests are run with. With another (make test TORCH=torch), tests/compat names what it has changed.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 ONLY :=
