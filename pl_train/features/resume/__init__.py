@@ -9,14 +9,12 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from pl_train.compat import loop_state, results
 from pl_train.compat.loaders import batch_size_of, is_indexed
-from pl_train.compat.torch import rebuild_buckets
 from pl_train.feature import Context, Feature
-from pl_train.features.resume import attributes
+from pl_train.features.resume import attributes, gradient_order
 from pl_train.features.resume.indexed import IndexedLoader
 from pl_train.features.resume.resumable import ResumableLoader
 from pl_train.features.resume.streamed import StreamedLoader
@@ -97,27 +95,7 @@ class Resume(Feature):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_scalars = attributes.scalars(pl_module)
         self._given = {*attributes.filled_collections(pl_module)} - self._rank.get("collected", {}).keys()
-        model: Any = trainer.strategy.model
-        is_ddp = isinstance(model, DistributedDataParallel)
-        if is_ddp and not (model.find_unused_parameters or model.static_graph or _has_sparse(pl_module)):
-            self._watch_gradient_order(model, pl_module)
-
-    def _watch_gradient_order(self, ddp: DistributedDataParallel, module: LightningModule) -> None:
-        trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-        order = self.saved.get("gradient_order", [])
-        if sorted(order) == sorted(trained):
-            self._gradient_order = order
-            rebuild_buckets(ddp, [trained[name] for name in order])
-            return
-
-        def record(name: str) -> None:
-            self._gradient_order.append(name)
-            handles[name].remove()
-
-        handles = {
-            name: parameter.register_post_accumulate_grad_hook(lambda _, name=name: record(name))
-            for name, parameter in trained.items()
-        }
+        self._gradient_order = gradient_order.restore_or_record(trainer, self.saved.get("gradient_order", []))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._epoch_start = self._rng_state(trainer)
@@ -190,7 +168,7 @@ class Resume(Feature):
         reasons = self._restore_loaders(trainer)
         if unsaved := attributes.restore_collected(module, rank["collected"]):
             reasons.append(f"self.{', self.'.join(unsaved)} could not be saved, being too large or not plain data")
-        if self.ranks.size > 2 and _has_sparse(module):
+        if self.ranks.size > 2 and gradient_order.has_sparse(module):
             reasons.append("with sparse gradients, three or more ranks add up the first step in another order")
         results.restore_training_sums(trainer, rank["sums"])
         self._set_rng_state(trainer, rank["random"])
@@ -300,10 +278,6 @@ class _ReplayProgress:
             self._reported = time.monotonic()
             advice = "`--checkpoint.replay false` skips this, and is not exact."
             print(f"Replaying consumed batches for an exact resume: {left:,} to go. {advice}", flush=True)
-
-
-def _has_sparse(module: LightningModule) -> bool:
-    return any(getattr(child, "sparse", False) is True for child in module.modules())
 
 
 def _resumable(loader: Any, is_prefetched: bool) -> ResumableLoader:
