@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pl_train.errors import Stopped
+from pl_train.runtime.yaml_files import as_list
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def _end_with(parent: int) -> None:
 
 def slurm_warning(plugins: Any) -> tuple[int, bool]:
     """Return its signal, and whether to requeue on it. A SLURMEnvironment in `trainer.plugins` can change both."""
-    for plugin in plugins if isinstance(plugins, list) else [plugins]:
+    for plugin in as_list(plugins):
         if isinstance(plugin, dict) and plugin["class_path"].endswith("SLURMEnvironment"):
             arguments = plugin.get("init_args", {})
             return signal.Signals[arguments.get("requeue_signal") or "SIGUSR1"], arguments.get("auto_requeue", True)

@@ -36,9 +36,8 @@ def state(trainer: Trainer) -> dict[str, int]:
     for prefix, child in owners.items():
         found |= {f"{prefix}.{name}": buffer for name, buffer in child.named_buffers(recurse=False)}
     callbacks = [each for each in user_callbacks(trainer) if not type(each).__module__.startswith("lightning")]
-    for prefix, owner in (
-        owners | {type(each).__name__: each for each in (data, *callbacks) if each is not None}
-    ).items():
+    owners |= {type(each).__name__: each for each in (data, *callbacks) if each is not None}
+    for prefix, owner in owners.items():
         found |= {f"{prefix}.{name}": each for name, each in vars(owner).items() if name not in NOT_STATE}
     for source in {type(owner).__module__ for owner in (module, data) if owner is not None}:
         for name, value in vars(sys.modules[source]).items():
