@@ -1,5 +1,6 @@
-"""Kills, quick resume and the cost of a save, beside stock Lightning: python benchmarks/resume.py [kills|quick|save]"""
+"""Kills, quick resume and a save in place, beside stock's: python benchmarks/resume.py [kills|url|quick|save]"""
 
+import io
 import os
 import random
 import signal
@@ -7,11 +8,15 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 
 import torch
 from common import fork, ours, stock, wait
 from subjects import notes
+
+from pl_train.runtime.remote import claim, uploader
 
 SUBJECT = ["fit", "--model=subjects.Net", "--data=subjects.Data", "--seed_everything=1", "--trainer.accelerator=cpu"]
 KILLS, KILLS_A_RUN = 100, 4
@@ -19,9 +24,11 @@ SAVE_EVERY = 7
 
 
 def command(tool: str, folder: Path):
-    common = [*SUBJECT, "--trainer.max_epochs=4", "--model.width=4096"]
-    if tool == "pl-train":
-        return ours(*common, "--run.dir=run", f"--checkpoint.every_steps={SAVE_EVERY}")
+    common = [*SUBJECT, "--trainer.max_epochs=4", "--model.width=8192"]
+    if tool != "stock":
+        os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=folder)  # a fresh machine each time
+        place = f"s3://runs/{folder.name}" if tool == "s3" else "run"
+        return ours(*common, f"--run.dir={place}", f"--checkpoint.every_steps={SAVE_EVERY}")
     saver = f"{{dirpath: checkpoints, save_last: true, save_top_k: 0, every_n_train_steps: {SAVE_EVERY}}}"
     resume = ["--ckpt_path=checkpoints/last.ckpt"] if (folder / "checkpoints/last.ckpt").exists() else []
     return stock(*common, f"--trainer.callbacks={{class_path: ModelCheckpoint, init_args: {saver}}}", *resume)
@@ -36,36 +43,62 @@ def start(tool: str, folder: Path) -> int:
     return pid
 
 
-def opens(path: Path) -> bool:
+def step_of(content: bytes | None) -> int:
+    """0 for no checkpoint, and -1 for one that does not open."""
     try:
-        return bool(torch.load(path, weights_only=True))
+        return 0 if content is None else torch.load(io.BytesIO(content), weights_only=True)["global_step"]
     except Exception:
-        return False
+        return -1
+
+
+def kill_often(tool: str, root: Path, read_last: Callable[[Path], bytes | None]) -> None:
+    draw, whole = random.Random(0), Path(tempfile.mkdtemp(dir=root))
+    pid, began = start(tool, whole), time.monotonic()
+    assert wait(pid) == 0, (whole / "output.txt").read_text()
+    seconds, reference = time.monotonic() - began, torch.load(whole / "final.pt")
+    killed = runs = exact = lost = moved_on = 0
+    while killed < KILLS:
+        folder, hits = Path(tempfile.mkdtemp(dir=root)), 0
+        for _ in range(min(KILLS_A_RUN, KILLS - killed)):
+            before, pid = step_of(read_last(folder)), start(tool, folder)
+            time.sleep(draw.uniform(0, seconds / KILLS_A_RUN))
+            os.killpg(pid, signal.SIGKILL)
+            hits += wait(pid) == -signal.SIGKILL
+            after = step_of(read_last(folder))
+            lost, moved_on = lost + (after < before), moved_on + (after > before)
+            if after < 0:
+                (folder / "checkpoints/last.ckpt").unlink(missing_ok=True)  # stock's, which it would not start from
+        assert wait(start(tool, folder)) == 0, (folder / "output.txt").read_text()
+        final = torch.load(folder / "final.pt")
+        killed, runs = killed + hits, runs + 1
+        exact += all(torch.equal(final[name], reference[name]) for name in reference)
+    print(f"{tool}: {killed} kills in {runs} runs, {moved_on} after a new checkpoint; {exact} exact, {lost} lost")
 
 
 def kills(root: Path) -> None:
+    def read_last(folder: Path) -> bytes | None:
+        return next((path.read_bytes() for path in folder.glob("**/checkpoints/last.ckpt")), None)
+
     for tool in ("pl-train", "stock"):
-        draw, whole = random.Random(0), Path(tempfile.mkdtemp(dir=root))
-        pid, began = start(tool, whole), time.monotonic()
-        assert wait(pid) == 0, (whole / "output.txt").read_text()
-        seconds, reference = time.monotonic() - began, torch.load(whole / "final.pt")
-        killed = runs = exact = lost = 0
-        while killed < KILLS:
-            folder, hits = Path(tempfile.mkdtemp(dir=root)), 0
-            last = folder / ("run/" * (tool == "pl-train") + "checkpoints/last.ckpt")
-            for _ in range(min(KILLS_A_RUN, KILLS - killed)):
-                had_checkpoint, pid = last.exists(), start(tool, folder)
-                time.sleep(draw.uniform(0, seconds / KILLS_A_RUN))
-                os.killpg(pid, signal.SIGKILL)
-                hits += wait(pid) == -signal.SIGKILL
-                if (had_checkpoint or last.exists()) and not opens(last):
-                    lost += 1
-                    last.unlink(missing_ok=True)
-            assert wait(start(tool, folder)) == 0, (folder / "output.txt").read_text()
-            final = torch.load(folder / "final.pt")
-            killed, runs = killed + hits, runs + 1
-            exact += all(torch.equal(final[name], reference[name]) for name in reference)
-        print(f"{tool}: {killed} kills in {runs} runs, {exact} runs exact, {lost} checkpoints lost")
+        kill_often(tool, root, read_last)
+
+
+def url(root: Path) -> None:
+    """The same against moto's S3 server. Uploads follow each other at once, so that most kills fall in one."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    import s3
+    import s3fs  # noqa: F401, or each fork would import it
+
+    def read_last(folder: Path) -> bytes | None:
+        with suppress(client.exceptions.NoSuchKey):
+            return client.get_object(Bucket="runs", Key=f"{folder.name}/checkpoints/last.ckpt")["Body"].read()
+        return None
+
+    with closing(s3.Server(root)) as server:
+        os.environ.update(server.environment("benchmark"))
+        claim.LEASE_SECONDS, uploader.SECONDS_BETWEEN_LOOKS = 1.0, 0.01
+        (client := server.client()).create_bucket(Bucket="runs")
+        kill_often("s3", root, read_last)
 
 
 def quick(root: Path) -> None:
@@ -100,6 +133,6 @@ def save(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("kills", "quick", "save"):
+    for name in sys.argv[1:] or ("kills", "url", "quick", "save"):
         with tempfile.TemporaryDirectory() as scratch:
-            {"kills": kills, "quick": quick, "save": save}[name](Path(scratch))
+            {"kills": kills, "url": url, "quick": quick, "save": save}[name](Path(scratch))

@@ -23,9 +23,11 @@ import tempfile
 import termios
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -33,8 +35,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from pl_train.features.logging.throughput import peak_memory
 from pl_train.run import Run
+from pl_train.runtime.devices import peak_memory
 from pl_train.tasks.gpt import Block
 
 WARM_UP = 5  # steps that are not timed; compiling falls in them
@@ -155,7 +157,9 @@ class Module(pl.LightningModule):
 def by_hand(network, samples, compiled=False, graphed=False):
     device, clip = samples.device, samples.case.clip
     model = Plain(network).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=compiled or None, capturable=graphed)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), 1e-3, fused=compiled or None, capturable=graphed and device == "cuda"
+    )
     forward = torch.compile(model) if compiled else model
 
     def step(batch):
@@ -222,12 +226,28 @@ def hugging_face(network, samples):
     Trainer(Plain(network), arguments, data_collator=dict, train_dataset=samples).train()
 
 
-def contenders(device):
+def rehearse():
+    """Run the code for a GPU on the CPU, at toy size. The graphed loop's calls of CUDA are checked, and do nothing."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    import graph_tape
+
+    graph_tape.install()
+    for name in ("CUDAGraph", "Stream", "stream", "graph", "synchronize"):
+        setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    torch.cuda.stream.return_value = contextlib.nullcontext()
+    for name, case in CASES.items():
+        network = partial(Gpt, 1, 64, 8, 65) if case.is_text else case.network
+        batch, classes = ((2, 8), 65) if case.is_text else ((2, *case.batch[1:]), case.classes)
+        CASES[name] = replace(case, network=network, batch=batch, classes=classes, steps=2)
+
+
+def contenders(has_graphs):
     found = {"stock Lightning": stock, "pl-train": ours, "bare loop": by_hand}
     if find_spec("transformers") and find_spec("accelerate"):
         found["Hugging Face Trainer"] = hugging_face
     found |= {"pl-train, speed": partial(ours, speed=True), "compiled loop": partial(by_hand, compiled=True)}
-    if device == "cuda":
+    if has_graphs:
+        found["pl-train, speed, 8-bit"] = partial(ours, speed=True, bitsandbytes=True)
         found["pl-train, cuda_graph"] = partial(ours, speed={"cuda_graph": True})
         found["compiled and graphed loop"] = partial(by_hand, compiled=True, graphed=True)
     return found
@@ -292,6 +312,8 @@ def compare(entries, name, device, output, repeats):
     for _ in range(repeats):
         for label, train in entries.items():
             runs[label].append(measure(train, CASES[name], device, output))
+            if repeats == 1:  # a time limit may cut the table off
+                print(f"{label}: {runs[label][0][0]:.3f} ms a step", flush=True)
     first = next(iter(runs))
     loops = [[each[0] for each in results] for label, results in runs.items() if label.endswith(" loop")]
     best_loop = min(loops, key=statistics.median, default=None)
@@ -313,15 +335,18 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="NAME", help="contenders, by the names that are printed")
     parser.add_argument("--switches", action="store_true", help="compare pl-train's switches instead")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--rehearse", action="store_true", help="run the code for a GPU on the CPU, at toy size")
     options = parser.parse_args()
-    has_gpu = torch.cuda.is_available()
+    has_gpu = torch.cuda.is_available() and not options.rehearse
+    if options.rehearse:
+        rehearse()
     default = ["gpt_10m" if has_gpu else "gpt_1m"] if options.switches else ["mlp"]
     default += ["resnet18", "gpt_10m", "gpt_124m"] if has_gpu and not options.switches else []
     print(f"{torch.get_num_threads()} threads, torch {torch.__version__}, Lightning {pl.__version__}")
     for name in options.models or default:
         device = "cuda" if has_gpu and name != "mlp" else "cpu"
         switches = SWITCHES | (GPU_SWITCHES if device == "cuda" else {})
-        entries = switches if options.switches else contenders(device)
+        entries = switches if options.switches else contenders(device == "cuda" or options.rehearse)
         entries = {label: entries[label] for label in options.only or entries}
         for output in ["terminal", "pipe"] if name == "mlp" else ["pipe"]:
             compare(entries, name, device, output, options.repeats)

@@ -1,6 +1,7 @@
 """What a feature is made of: a `Section` of the config, and `Feature` callbacks. See docs/features.md."""
 
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from pl_train.runtime import checkpoint_io
 from pl_train.runtime.console import Console
 from pl_train.runtime.layout import Layout
 from pl_train.runtime.rank_group import RankGroup
+from pl_train.runtime.remote.uploader import Uploader
 from pl_train.runtime.run_dir import RunDir
 from pl_train.runtime.secrets import Secrets
 from pl_train.runtime.signals import StopRequest
@@ -25,13 +27,31 @@ F = TypeVar("F", bound="Feature")
 class Config(Protocol):
     """What a feature may read of the checked config."""
 
-    settings: Any  # our keys, as objects
     values: dict[str, Any]  # all keys, as plain data
+    objects: dict[str, Any]  # the `model` and the `data`, if they were given as objects
     secrets: Secrets
     name: str
     flags: list[tuple[str, ...]]  # the keys that the command line or `overrides` set
+    files: list[Path]  # those that were named as the config
+    project_keys: list[str]  # the top-level keys of the project's CLI, if there is one
+    hidden_keys: list[str]  # those of them that are also ours
+    names_run: bool  # whether a run directory was named as the config
+    notes: list[str]
 
-    def build(self) -> dict[str, Any]: ...
+    @property
+    def settings(self) -> Any:
+        """Our keys, as objects."""
+
+    @property
+    def given(self) -> set[str]: ...
+
+    def asks_for(self, key: str) -> bool: ...
+
+    def turns_off(self, key: str) -> bool: ...
+
+    def activate(self) -> None: ...
+
+    def launch(self, command: str | None, seed: int | None, ckpt_path: str | None, driver: Any) -> None: ...
 
     def for_run(self, start: "Start") -> dict[str, Any]: ...
 
@@ -46,12 +66,61 @@ class Start:
     run_id: str
     seed: int | None
     ckpt_path: Path | None = None
-    is_named: bool = False  # whether `fit` starts from the config's ckpt_path, not from the run's latest checkpoint
+    is_named: bool = False  # whether that is the config's ckpt_path, and not one that the run has chosen
+    parent_seed: int | None = None  # of the run that this one descends from
+    keeps_weights: bool = False  # whether the user's model object is evaluated as it is
+    aside: Path | None = None  # where what this start supersedes has been put
+    ckpt_step: int | None = None  # of that file when it was chosen, if another process may replace it
+    checkpoints_run: RunDir | None = None  # the run that `ckpt_path` is of, if that is known
+    is_replayed: bool = False
+    is_temporary: bool = False  # whether that file ends with the command
     is_finished: bool = False
     runs_longer: bool = False
-    changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # old and new values, by dotted key
+    changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # from the run's config, by dotted key
     source: str = ""  # where an evaluation's weights come from
+    is_one_of_all: bool = False  # of the checkpoints that `ckpt_path: all` means
+    has_default_weights: bool = False  # whether those are the run's own best, else its latest
     messages: list[str] = field(default_factory=list)
+    uploader: Uploader | None = None  # on rank 0, for a run in object storage
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"uploader": None}
+
+    @property
+    def setup_seed(self) -> int | None:
+        """The seed to build and set up with. A branch has its parent's, so that a random split stays the same."""
+        return self.seed if self.seed is None or self.parent_seed is None else self.parent_seed
+
+
+@dataclass
+class ReplayJob:
+    """What a `fit` that replays another run's steps is to do."""
+
+    folder: Path
+    run: tuple[str, str | None]  # that run's name and id
+    step: int  # the one that it saves the state before
+    until: int  # and stops before
+    record: dict[int, dict[str, list[Any]]]  # what the run has logged, by step and name
+    before_validation: bool = False  # whether it saves before a validation that precedes `step`
+    saves: bool = True
+    inspects: bool = False  # whether it reports on `step`
+    is_eager: bool = False
+    is_quiet: bool = False
+    initial: Path | None = None  # the weights to start from, if a config cannot build them
+    doubts: list[str] = field(default_factory=list)  # reasons why it may differ
+    originals: dict[str, str] = field(default_factory=dict)  # the paths in the config, by those that replace them
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / f"step-{self.step}.ckpt"
+
+    @property
+    def findings(self) -> Path:
+        return self.folder / "findings.json"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.pickle"
 
 
 @dataclass
@@ -67,6 +136,10 @@ class Section:
 
     def configure_ranks(self, layout: Layout) -> Layout:
         return layout
+
+    def unusable_on_mps(self, command: str) -> list[str]:
+        """The keys that are set, and cannot work on Apple's GPUs."""
+        return []
 
     def validate(self, config: Config, command: str, ranks: int) -> None:
         """Refuse what does not combine, before anything is built."""
@@ -92,13 +165,18 @@ class Context:
     start: Start
     ranks: RankGroup
     command_line: str | None  # None when called from Python
+    # Edits the Trainer's arguments before any feature sees them, as `check` does.
+    adjust: Callable[[dict[str, Any]], None] | None = None
+    edited: LightningModule | None = None  # the model to run in place of the config's
+    replay: ReplayJob | None = None
     console: Console = field(init=False)
     stop: StopRequest = field(init=False)
     trainer: Trainer | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the command ends
     features: list["Feature"] = field(default_factory=list)  # the enabled ones, in order
     saved: dict[str, Any] = field(default_factory=dict)  # our entries in the checkpoint that the command starts from
-    first_step: int = 0
+    first_step: int = 0  # that checkpoint's `global_step`
+    start_step: int = 0  # and the step of metrics.jsonl that it is the state before
     # The config's objects, once they are built. "trainer" holds the Trainer's arguments.
     built: dict[str, Any] = field(default_factory=dict)
 
@@ -121,13 +199,13 @@ class Context:
         return self.saved if self.saved.get("run_id") == self.start.run_id else {}
 
     def command_for(self, name: str) -> str:
-        return f"pl-train {name} --config {shlex.quote(str(self.start.run_dir.path))}"
+        return f"pl-train {name} --config {shlex.quote(self.start.run_dir.name)}"
 
 
 class Feature(Hooks):
     """A callback that is listed in `features.ORDER`. Its methods here are called in the order in which they stand.
 
-    It is constructed even if its key is off, and before the seed is set and the user's objects are built.
+    It is constructed even if its key is off, and before the user's objects are built.
     """
 
     commands: ClassVar[tuple[str, ...]] = ("fit",)
@@ -154,6 +232,9 @@ class Feature(Hooks):
 
     def after_trainer(self, trainer: Trainer) -> None:
         """Called before the ranks form their process group."""
+
+    def before_run(self, trainer: Trainer) -> None:
+        """Called when the CLI's hooks, which may replace the model, first run a command with it."""
 
     def describe(self) -> dict[str, str]:
         """Return its lines in the start-up summary, by label."""

@@ -2,35 +2,29 @@
 
 import html
 import signal
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from pl_train import start as starts
-from pl_train.compat.trainer import forget_trainer
-from pl_train.config.checked import Config
-from pl_train.config.layers import Source, escape
-from pl_train.errors import Stopped, TrainingError, require_extra
-from pl_train.execute import execute, execute_as, load_model
-from pl_train.export import check_target, write_safetensors
-from pl_train.feature import Context, Start
-from pl_train.runtime import checkpoint_io, curves
-from pl_train.runtime.console import duration, print_block
-from pl_train.runtime.isolation import isolated
-from pl_train.runtime.launcher import LOST_PEER, local_ranks
-from pl_train.runtime.layout import Layout, find_layout
-from pl_train.runtime.rank_group import RankGroup
-from pl_train.runtime.run_dir import RunDir, describe_best
+from pl_train.config.layers import Source
+from pl_train.errors import Stopped, require_extra
+from pl_train.explain.command import explain, print_explanation
+from pl_train.explain.explanation import Explanation
+from pl_train.export.command import export
+from pl_train.runner import Adjust, Overrides, Runner
+from pl_train.runtime import curves
+from pl_train.runtime.console import duration
+from pl_train.runtime.given_loaders import GivenLoaders, with_loaders
+from pl_train.runtime.remote import places
+from pl_train.runtime.remote.storage import StorageError
+from pl_train.runtime.run_dir import RunDir, describe_best, step_of_best
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-Overrides = Mapping[str, Any] | Sequence[tuple[str, Any]]
 
 
 class Run:
@@ -41,6 +35,8 @@ class Run:
         overrides: Dotted keys and their values, like flags. Each command takes more, for that call alone.
         model: A LightningModule to use in place of the config's.
         data: A LightningDataModule to use in place of the config's.
+        train_dataloaders: Instead of `data`, plain loaders, as for `Trainer.fit`. The commands take them too.
+        val_dataloaders: Likewise.
     """
 
     def __init__(
@@ -50,128 +46,75 @@ class Run:
         *,
         model: LightningModule | None = None,
         data: LightningDataModule | None = None,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
     ) -> None:
-        self._sources: list[Any] = list(config) if isinstance(config, list | tuple) else [config] if config else []
-        self._overrides = _pairs(overrides)
-        self._objects = {key: value for key, value in {"model": model, "data": data}.items() if value is not None}
-        self._command_line: str | None = None
-        self._context: Context | None = None
-        with isolated():
-            self._config = Config(self._sources, self._overrides, self._objects)
-        named = self._config.settings.run.dir
-        self._dir = Path(named).expanduser() if named else None
-        self._is_dir_ours = False
+        objects = {key: value for key, value in {"model": model, "data": data}.items() if value is not None}
+        self._runner = Runner(config, overrides, with_loaders(objects, train=train_dataloaders, val=val_dataloaders))
 
-    def fit(self, overrides: Overrides = ()) -> "Run":
+    def fit(self, overrides: Overrides = (), *, train_dataloaders: Any = None, val_dataloaders: Any = None) -> "Run":
         """Start, resume, or say that the run is finished. An interrupt saves and returns."""
+        self._runner.take_loaders(train=train_dataloaders, val=val_dataloaders)
         try:
-            self._fit(overrides)
+            self._runner.fit(overrides)
         except Stopped as stopped:
             if stopped.signal_number != signal.SIGINT:
                 raise
         return self
 
-    def validate(self, overrides: Overrides = ()) -> dict[str, float]:
-        """Evaluate the best checkpoint on the validation data. Return the metrics, which eval/validate.json gets."""
-        return self._execute("validate", overrides)
+    def validate(self, overrides: Overrides = (), *, dataloaders: Any = None) -> dict[str, Any]:
+        """Evaluate the best checkpoint on the validation data. Return the metrics, which eval/validate.json gets.
 
-    def test(self, overrides: Overrides = ()) -> dict[str, float]:
+        With `ckpt_path: all`, return those of each checkpoint, by its name.
+        """
+        return self._runner.evaluate("validate", overrides, dataloaders)
+
+    def test(self, overrides: Overrides = (), *, dataloaders: Any = None) -> dict[str, Any]:
         """Evaluate the best checkpoint on the test data. Return the metrics, which eval/test.json gets."""
-        return self._execute("test", overrides)
+        return self._runner.evaluate("test", overrides, dataloaders)
 
-    def predict(self, overrides: Overrides = ()) -> Any:
-        """Write predictions.jsonl and return its path or, with `return_predictions`, this rank's predictions."""
-        return self._execute("predict", overrides)
+    def predict(self, overrides: Overrides = (), *, dataloaders: Any = None) -> Any:
+        """Write predictions.jsonl and return its path or, with `return_predictions`, the outputs of its batches."""
+        return self._runner.evaluate("predict", overrides, dataloaders)
 
-    def export(self, out: str | Path, overrides: Overrides = ()) -> Path:
-        """Write the weights that `validate` would use to one safetensors file."""
-        with isolated():
-            check_target(out := Path(out).expanduser())
-            config = self._configure(overrides)
-            start = starts.for_evaluation(config, "export")
-            print_block({"using": start.source})
-            checkpoint = checkpoint_io.peek(start.ckpt_path, config.settings.trusted) if start.ckpt_path else {}
-            is_complete = "state_dict" in checkpoint and not checkpoint_io.left_out(checkpoint)
-            state = checkpoint["state_dict"] if is_complete else _load_model(config, start).model.state_dict()
-            write_safetensors(state, out)
-        return out
+    def export(
+        self, out: str | Path, overrides: Overrides = (), *, format: str | None = None, module: str | None = None
+    ) -> Path | str:
+        """Write the weights that `validate` would use to one safetensors file. Return its path, or its URL.
 
-    def _fit(self, overrides: Overrides) -> None:
-        has_trained = self._execute("fit", overrides)
-        assert self._dir
-        for section in self._latest.sections:
-            if follow_up := section.follow_up(RunDir(self._dir), has_trained):
-                self._execute(follow_up[0], [*_pairs(overrides), *follow_up[1].items()])
+        Args:
+            format: `hf` writes a folder for `from_pretrained` instead, with adapters merged; `adapter`, peft's folder.
+            module: The attribute that holds the model to write so, if there are several.
+        """
+        return export(self._runner, out, overrides, format, module)
 
-    def _configure(self, overrides: Overrides) -> Config:
-        pinned = [("run.dir", escape(str(self._dir)))] if self._is_dir_ours else []
-        more = [*pinned, *_pairs(overrides)]
-        self._latest = Config(self._sources, [*self._overrides, *more], self._objects) if more else self._config
-        return self._latest
+    def explain(self, step: int | None = None, overrides: Overrides = ()) -> Explanation | None:
+        """Replay up to `step` and run it: by default the first that was skipped, else the largest spike.
 
-    def _execute(self, command: str, overrides: Overrides) -> Any:
-        with isolated(), ExitStack() as claims:
-            config = self._configure(overrides)
-            ranks = RankGroup(config.validate(command, find_layout(config.values["trainer"])))
-            choose = starts.for_fit if command == "fit" else partial(starts.for_evaluation, command=command)
-            start = ranks.decide(partial(choose, config, claims=claims))
-            if command == "fit" or self._dir is None:
-                self._dir = start.run_dir.path
-                self._is_dir_ours = command == "fit" or start.ckpt_path is None
-            if start.is_finished:
-                self._say_finished(config, start, ranks)
-                return False
-            for given in self._objects.values():
-                forget_trainer(given)
-            context = Context(command, config, start, ranks, self._command_line)
-            if ranks.layout.launcher is None and ranks.layout.per_node > 1:
-                claims.enter_context(local_ranks(ranks, partial(execute_as, context), mentions=repr(config.values)))
-            try:
-                result = execute(context)
-                return True if command == "fit" else result
-            except RuntimeError as error:
-                if ranks.layout.launcher and LOST_PEER.search(str(error)):
-                    raise TrainingError(f"Rank {ranks.rank} stops, because another rank has died.") from None
-                raise
-            finally:
-                self._context = context if context.trainer else None
-
-    def _say_finished(self, config: Config, start: Start, ranks: RankGroup) -> None:
-        if ranks.rank == 0 and not config.settings.run.quiet:
-            print(f"{start.run_dir.path} is finished. A larger trainer.max_steps or trainer.max_epochs continues it.")
-            print_block(describe_best(start.run_dir.read_summary()))
-        if self._objects and self._context is None and start.ckpt_path:
-            self._context = _load_model(config, start)  # a cell that is run again has made a new, untrained model
-
-    @property
-    def _built(self) -> Context:
-        if self._context is None:
-            with isolated():
-                config = self._configure(())
-                self._context = _load_model(config, starts.for_evaluation(config, "export"))
-        return self._context
-
-    def _given_or_built(self, key: str) -> Any:
-        return self._objects[key] if key in self._objects else getattr(self._built, key)
+        The result prints as `pl-train explain` does, and has the `model` and the `batch` as the step found them.
+        """
+        return explain(self._runner, step, overrides)
 
     @property
     def model(self) -> LightningModule:
         """The model of the latest command. Before any, it is built with the weights that `validate` would use."""
-        return self._given_or_built("model")
+        return self._runner.given_or_built("model")
 
     @property
     def data(self) -> LightningDataModule | None:
-        return self._given_or_built("data")
+        data = self._runner.given_or_built("data")
+        return None if isinstance(data, GivenLoaders) else data
 
     @property
     def trainer(self) -> Trainer:
-        assert self._built.trainer
-        return self._built.trainer
+        trainer = self._runner.built().trainer
+        assert trainer
+        return trainer
 
     @property
-    def dir(self) -> Path | None:
-        """The run directory. Without `run.dir`, there is none before the first command."""
-        return self._dir
+    def dir(self) -> Path | str | None:
+        """The run directory, or its URL. Without `run.dir`, there is none before the first command."""
+        return self._runner.dir
 
     @property
     def metrics(self) -> "DataFrame":
@@ -181,17 +124,30 @@ class Run:
 
         return pandas.DataFrame(self._rows())
 
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best checkpoint's `metric`, `mode`, `value` and `step`, or None if there is none."""
+        best = self._summary().get("best")
+        return best and {name: best[name] for name in ("metric", "mode", "value")} | {"step": step_of_best(best)}
+
     def plot(self, *metrics: str) -> "Figure":
-        """Plot the named metrics, or all of them."""
-        return curves.plot(self._rows(), metrics or None)
+        """Plot the named metrics, or all of them. A branch has its parent's curves, paler, up to the fork."""
+        rows, path = self._rows(), self._runner.path
+        return curves.plot(rows, metrics or None, RunDir(path).read_parent_metrics() if path else ())
 
     def _rows(self) -> list[dict[str, Any]]:
-        return RunDir(self._dir).read_metrics() if self._dir else []
+        return RunDir(places.locate_run(self.dir, "run.dir")).read_metrics() if self.dir else []
+
+    def _summary(self) -> dict[str, Any]:
+        with suppress(StorageError):  # a cell's result is shown in an outage too
+            places.locate_run(self.dir or ".", "run.dir")
+        return RunDir(path).read_summary() if (path := self._runner.path) else {}
 
     def _describe(self) -> dict[str, str]:
-        summary = RunDir(self._dir).read_summary() if self._dir else {}
-        lines = {"run": str(self._dir or self._config.name), "status": summary.get("status", "not started")}
-        lines["model"] = (self._config.values["model"] or {}).get("class_path", "none")
+        summary, config = self._summary(), self._runner.config
+        lines = {"run": str(self.dir or config.name), "status": summary.get("status", "not started")}
+        cli, model = config.settings.cli, config.values["model"] or {}
+        lines["model"] = model.get("class_path", f"that of {cli}" if cli else "none")
         with suppress(KeyError):
             lines["trained"] = f"{summary['step']:,} steps in {duration(summary['timings']['seconds'])}"
         return lines | describe_best(summary)
@@ -209,21 +165,19 @@ class CommandRun(Run):
     """`Run` as the commands use it. It is not exported: it shows the config, and any signal raises `Stopped`."""
 
     def __init__(
-        self, config: Source | Sequence[Source], overrides: Overrides, command_line: str | None = None
+        self,
+        config: Source | Sequence[Source],
+        overrides: Overrides,
+        command_line: str | None = None,
+        command: str = "fit",
+        adjust: Adjust | None = None,
     ) -> None:
-        super().__init__(config, overrides)
-        self.config, self._command_line = self._config, command_line
+        self._runner = Runner(config, overrides, {}, command, command_line, adjust, hands_out_model=False)
+        self.config = self._runner.config
 
-    def fit(self, overrides: Overrides = ()) -> Run:
-        self._fit(overrides)
+    def fit(self, overrides: Overrides = (), **_: Any) -> Run:
+        self._runner.fit(overrides)
         return self
 
-
-def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
-    return list(overrides.items() if isinstance(overrides, Mapping) else overrides)
-
-
-def _load_model(config: Config, start: Start) -> Context:
-    context = Context("export", config, start, RankGroup(config.validate("export", Layout(devices=1))), None)
-    load_model(context)
-    return context
+    def print_explanation(self, step: int | None, out: str | None) -> None:
+        print_explanation(self._runner, step, out)

@@ -3,6 +3,9 @@
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
+# No test can reach a real S3: those that want one name their own server.
+os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_EC2_METADATA_DISABLED="true", AWS_MAX_ATTEMPTS="1")
+os.environ.update(AWS_ACCESS_KEY_ID="made-up-key", AWS_SECRET_ACCESS_KEY="made-up-secret", AWS_REGION="us-east-1")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU starts CUDA, which a fork cannot inherit
 
 import contextlib
@@ -21,17 +24,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import gpu_paths
 import pytest
 import torch
 from helpers import remarks
 
 import pl_train
 from pl_train.cli import main
+from pl_train.runtime import inputs
 
-DEADLINE_SECONDS = 600
+DEADLINE_SECONDS = int(os.environ.get("TEST_DEADLINE_SECONDS", 600))
 MODELS = Path(__file__).with_name("models")
 # What commands would otherwise import in every fork.
-PRELOADED = ["wandb", "sklearn.datasets", "transformers.models.gpt2.modeling_gpt2"]
+PRELOADED = ["wandb", "s3fs", "sklearn.datasets", "transformers.models.gpt2.modeling_gpt2"]
 PRELOADED += ["torch.distributed.algorithms.ddp_comm_hooks"]
 # With a CUDA build of torch these call the driver, even without a GPU, and a fork can then no longer use CUDA.
 PRELOADED_WITHOUT_CUDA = ["peft", "deepspeed", "torch._inductor.compile_fx", "torch.export._trace"]
@@ -137,7 +142,10 @@ def _show_warnings():
 class Cli:
     """`cli("fit", "--config", "config.yaml")` runs the real entry point in `cwd`, which holds tests/toy.py."""
 
-    def __init__(self, cwd, outputs):
+    def __init__(self, cwd, outputs, forks_ranks=False):
+        # Or each run would keep a copy of the tests, and of the models that earlier ones have imported.
+        inputs.NOT_THE_USERS += tuple({name.partition(".")[0] for name in inputs.own_modules() if name != "toy"})
+        self.forks_ranks = forks_ranks or sys.platform != "linux"
         self.cwd, self._outputs, self._numbers, self._started = cwd, outputs, itertools.count(), []
         shutil.copy(Path(__file__).with_name("toy.py"), cwd)
 
@@ -146,9 +154,13 @@ class Cli:
         shutil.copy(MODELS / f"{module}.py", self.cwd)
 
     def fork(self, function, cwd=None, env=None):
-        self._started.append(
-            Process(function, cwd or self.cwd, env or {}, self._outputs / f"{next(self._numbers)}.txt")
-        )
+        def command():
+            if not self.forks_ranks:
+                gpu_paths.install()
+            return function()
+
+        env = {"XDG_CACHE_HOME": self._outputs / "cache"} | (env or {})
+        self._started.append(Process(command, cwd or self.cwd, env, self._outputs / f"{next(self._numbers)}.txt"))
         return self._started[-1]
 
     def start(self, *arguments, **options):
@@ -180,9 +192,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # a fit in this process would start CUDA, which no fork could then use
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+        pytest.skip("needs a CUDA GPU, and `-m gpu`")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -197,8 +214,12 @@ def warm(tmp_path_factory):
             for name in PRELOADED_WITHOUT_CUDA:
                 importlib.import_module(name)
         for name in PRELOADED:
-            importlib.import_module(name)
+            with contextlib.suppress(ModuleNotFoundError):  # the GPU tests need few of them
+                importlib.import_module(name)
     assert threading.active_count() == threads, "An import has started a thread, so forking is no longer safe."
+    # Each test has an empty cache, where a new interpreter would list the fonts again, and say so if that is slow.
+    if "matplotlib" in sys.modules:
+        os.environ["MPLCONFIGDIR"] = sys.modules["matplotlib"].get_cachedir()
     pl_train.Run({"optimizer": "AdamW"})
     torch.save(torch.optim.AdamW([torch.zeros(1)]).state_dict(), path := tmp_path_factory.mktemp("warm") / "warm.pt")
     torch.load(path, mmap=True)
@@ -209,8 +230,9 @@ def warm(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(tmp_path, tmp_path_factory):
-    with contextlib.closing(Cli(tmp_path, tmp_path_factory.mktemp("output"))) as runner:
+def cli(request, tmp_path, tmp_path_factory):
+    forks_ranks = bool(request.node.get_closest_marker("forked_ranks"))
+    with contextlib.closing(Cli(tmp_path, tmp_path_factory.mktemp("output"), forks_ranks)) as runner:
         yield runner
 
 

@@ -1,6 +1,10 @@
+import itertools
 import json
+import os
 import re
+import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,11 +16,17 @@ PROGRAMS = Path(__file__).with_name("programs")  # scripts and notebook cells
 LABELS = (
     *("run", "to resume", "resuming", "devices", "precision", "model", "batch", "length", "optimizer", "groups"),
     *("weights", "train mode", "8-bit", "zero", "ema", "wandb", "speed", "recomputed", "micro-batch", "MFU"),
-    *("untested", "using", "debug", "checkpoints", "finished", "skipped", "advice", "best", "next", "saved"),
+    *("untested", "using", "debug", "checkpoints", "finished", "skipped", "advice", "best", "next", "saved", "cli"),
+    *("monitor", "ended", "seed", "restored", "repeated", "sampler", "local copy", "guard", "replaying", "replayed"),
 )
 SUMMARY_ROW = re.compile(rf"^({'|'.join(f'{label:<12}' for label in LABELS)}).*\n( {{12}}.*\n)*", re.MULTILINE)
-PROGRESS_LINE = re.compile(r"^step \d+(/\d+)?  epoch \d+.*\n", re.MULTILINE)
-TOYS_WARNING = "sync_dist=True)` when logging on epoch level"  # from Lightning, of toy.Net on several ranks
+ON_FAKE_DEVICE = {
+    "accelerator": {"class_path": "fake_device.Accelerator"},
+    "strategy": {"class_path": "fake_device.Strategy"},
+}
+PROGRESS_LINE = re.compile(r"^(step \d+(/\d+)?  epoch \d|replayed up to step |Replaying consumed ).*\n", re.MULTILINE)
+# From Lightning: of toy.Net on several ranks, and of toy.Data on a machine with many cores.
+TOYS_WARNINGS = re.compile(r"sync_dist=True\)` when logging on epoch level|does not have many workers")
 
 
 def remarks(out):
@@ -25,7 +35,19 @@ def remarks(out):
     To show that a command does not say something, compare this with the exact list. A check that some wording is absent
     passes forever once the message is reworded.
     """
-    return [line for line in PROGRESS_LINE.sub("", SUMMARY_ROW.sub("", out)).splitlines() if TOYS_WARNING not in line]
+    lines = PROGRESS_LINE.sub("", SUMMARY_ROW.sub("", out)).splitlines()
+    return [line for line in lines if not TOYS_WARNINGS.search(line)]
+
+
+_PORTS = itertools.cycle(range(200))
+
+
+def free_port():
+    """Below those that the system hands out, and in this xdist worker's own range, so that it is still free later."""
+    first = 20000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", first + next(_PORTS))) as server:
+            return server.getsockname()[1]
 
 
 def slow(*values):
@@ -54,7 +76,7 @@ def write_config(folder, name="config.yaml", model=None, data=None, trainer=None
 
 
 def checkpoint(run, name="last"):
-    return torch.load(Path(run) / "checkpoints" / f"{name}.ckpt", weights_only=True)
+    return torch.load(Path(run) / "checkpoints" / f"{name}.ckpt", map_location="cpu", weights_only=True)
 
 
 def weights(run, name="last"):

@@ -23,7 +23,7 @@ LAYERS = [
     ("data",),
     ("__init__", "__main__", "cli"),
     ("commands",),
-    ("run", "start", "execute", "trainer", "export", "failures"),
+    ("run", "runner", "start", "execute", "trainer", "export", "failures", "timeline", "replay", "explain"),
     ("config",),
     ("features",),
     ("feature",),
@@ -33,7 +33,7 @@ LAYERS = [
 ]
 LEVEL = {name: number for number, layer in enumerate(LAYERS) for name in layer}
 FEATURES = {name.split(".")[1] for name in SOURCES if name.startswith("features.")} - {"__init__"}
-PUBLIC_DESPITE_UNDERSCORE = {"_exit", "_replace", "_repr_html_", "_repr_png_"}
+PUBLIC_DESPITE_UNDERSCORE = {"_asdict", "_exit", "_replace", "_repr_html_", "_repr_png_"}
 
 
 def nodes(source, *kinds):
@@ -73,7 +73,7 @@ def test_imports_point_down_and_features_declare_each_other():
 @pytest.mark.parametrize(
     ("name", "source", "complaint"),
     [
-        ("features.ema", "from pl_train.features.guard import Guard", "guard without declaring it"),
+        ("features.ema", "from pl_train.features.wandb import Wandb", "wandb without declaring it"),
         ("features.ema", "def f():\n    from pl_train.features import zero", "zero without declaring it"),
         ("features.guard.on_device", "import pl_train.features.speed.graphs", "speed without declaring it"),
         ("features.ema", "from pl_train.config.checked import Config", "config, which is above it"),
@@ -87,10 +87,12 @@ def test_a_wrong_import_is_found(name, source, complaint):
     assert found.endswith(complaint)
 
 
-@pytest.mark.parametrize("name", ["run", "start", "execute", "trainer", "export"])
-def test_the_code_that_runs_a_command_reads_no_features_settings_but_the_runs_own(name):
+@pytest.mark.parametrize(
+    "name", [name for name in SOURCES if re.match(r"(run|runner|start|execute|trainer|export)\b", name)]
+)
+def test_the_code_that_runs_a_command_reads_no_features_settings_but_run_and_cli(name):
     read = set(re.findall(r"settings\.(\w+)", SOURCES[name]))
-    assert read & FEATURES <= {"run"}
+    assert read & FEATURES <= {"run", "cli"}
 
 
 def broken_constraints(order):

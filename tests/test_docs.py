@@ -11,7 +11,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
-from helpers import matrix
+import yaml
+from helpers import checkpoint, matrix
 
 from pl_train.commands import reference
 from pl_train.config import keys
@@ -41,6 +42,7 @@ PAGES = [
 def project(shared_cli):
     shared_cli("init", "project").ok()
     folder = shared_cli.cwd / "project"
+    (folder / "main.py").write_text("from lightning.pytorch.cli import LightningCLI\n\nLightningCLI()\n")
     shared_cli("fit", "--config", "quickstart", *SHORT, cwd=folder).ok()
     return folder
 
@@ -60,6 +62,20 @@ def test_the_commands_of_a_page_work(cli, project, page):
             words[at] = "2"
         result = cli(*words, *(SHORT if words[0] in ("fit", "sweep") else []), cwd=cwd)
         assert result.status == 0, f"pl-train {shlex.join(words)}\n{result.out}"
+
+
+def test_the_port_from_hydra_builds_what_hydras_config_says(cli):
+    page = (ROOT / "docs/migrating.md").read_text()
+    hydra, ported, module = re.findall(r"^```(?:yaml|python)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    (cli.cwd / "model.py").write_text(module)
+    (cli.cwd / "config.yaml").write_text(ported)
+    flags = ["--data", "toy.Data", "--trainer.limit_val_batches", 0, "--run.dir", "run"]
+    for epochs in (1, 2):
+        cli("fit", "--config", "config.yaml", *flags, "--trainer.max_epochs", epochs).ok()
+    wanted, saved = yaml.safe_load(hydra)["model"], checkpoint(cli.cwd / "run")
+    assert saved["state_dict"]["net.weight"].shape == (wanted["net"]["out_features"], wanted["net"]["in_features"])
+    (group,) = saved["optimizer_states"][0]["param_groups"]
+    assert "betas" in group and group["lr"] == wanted["optimizer"]["lr"] * wanted["scheduler"]["gamma"] ** 2
 
 
 @pytest.mark.parametrize("page", reference.PAGES)

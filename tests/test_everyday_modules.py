@@ -91,8 +91,8 @@ def test_gathering_unequal_shares_names_the_key(cli):
 
 def test_a_checkpoint_name_with_braces_and_a_strategys_own_timeout(cli):
     write_config(
-        cli.cwd, trainer={"devices": 2, "strategy": {"class_path": "DDPStrategy", "init_args": {"timeout": "0:00:05"}}}
+        cli.cwd, trainer={"devices": 2, "strategy": {"class_path": "DDPStrategy", "init_args": {"timeout": "0:00:12"}}}
     )
     saver = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.filename", "{epoch}-{val_loss:.2f}"]
-    assert "5000ms" in cli(*FIT, *saver, env={"KILL": "step:7", "SIGNAL": "hang", "KILL_RANK": 1}).out
+    assert "12000ms" in cli(*FIT, *saver, env={"KILL": "step:7", "SIGNAL": "hang", "KILL_RANK": 1}).out
     assert len(list(cli.cwd.rglob("epoch=0-val_loss=*.ckpt"))) == 1

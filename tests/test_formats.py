@@ -58,6 +58,9 @@ def test_a_stored_run_validates_and_resumes_to_the_uninterrupted_result(cli, cas
     resume(cli, run)
     tolerance = EIGHT_BIT_WEIGHT_TOLERANCE if "eight_bit" in case else TOLERANCE
     torch.testing.assert_close(dict(weights(run)), load_file(expected / "weights.safetensors"), rtol=0, atol=tolerance)
-    assert rows(run) == [pytest.approx(row, abs=TOLERANCE) for row in rows(expected)]
+    logged = [
+        {name: value for name, value in row.items() if name != "grad_norm"} for row in rows(run)
+    ]  # a newer column
+    assert logged == [pytest.approx(row, abs=TOLERANCE) for row in rows(expected)]
     # The weights would not show a step that is no longer compiled whole, or guards under other names.
     assert checkpoint(run)["pl_train"].get("compiling") == stored.get("compiling")

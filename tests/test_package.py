@@ -1,9 +1,12 @@
 """The package as it is installed, outside the checkout."""
 
+import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -41,6 +44,19 @@ def test_installed_elsewhere_it_runs_the_quickstart(tmp_path, source):
     assert all((site / "pl_train" / name).exists() for name in ("py.typed", "commands/report/page.js"))
     short = ["--trainer.max_steps", 2, "--trainer.limit_val_batches", 1]
     assert "finished    2 steps" in run(site / "bin/pl-train", "fit", "--config", "quickstart", *short, **elsewhere)
+
+
+def test_each_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [each for name, listed in project["optional-dependencies"].items() if name != "test" for each in listed]
+    declared = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"] + extras}
+    source = "".join(path.read_text() for path in (ROOT / "pl_train").rglob("*.py"))
+    imported = set(
+        re.findall(r"^ *(?:import (?=[\w.]+(?: as \w+)?$)|from (?=[\w.]+ import ))(\w+)", source, re.MULTILINE)
+    )
+    providers = importlib.metadata.packages_distributions()
+    names = {providers[each][0].lower().replace("_", "-") for each in imported - {"pl_train", *sys.stdlib_module_names}}
+    assert "torch" in names and names - declared == set()
 
 
 def test_heavy_dependencies_wait_for_their_key():

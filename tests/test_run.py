@@ -66,8 +66,21 @@ def test_the_directory_holds_what_the_manual_says(fitted):
 
 def test_the_output_is_a_short_block_progress_and_a_summary(fitted):
     first_words = [line.split()[0] for line in fitted[1].splitlines()]
-    assert [word for word in first_words if word != "step"] == [
-        *("run", "devices", "precision", "model", "batch", "length", "optimizer", "finished", "best", "next")
+    assert [word for word in first_words if word not in ("step", "Step")] == [  # a spike, as the rate grows
+        *(
+            "run",
+            "devices",
+            "precision",
+            "model",
+            "batch",
+            "length",
+            "monitor",
+            "optimizer",
+            "finished",
+            "ended",
+            "best",
+            "next",
+        )
     ]
     assert "2,068 parameters, 2,068 trainable" in fitted[1] and "\r" not in fitted[1]
 

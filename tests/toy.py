@@ -1,4 +1,4 @@
-"""Plain modules and data, as a user would write them. Nothing here knows of pl-train.
+"""Plain modules and data, as a user would write them. Nothing here imports pl-train.
 
 With KILL="place:n", a process kills its whole group on reaching `place` for the nth time; see `reach`.
 """
@@ -7,6 +7,7 @@ import collections
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -28,6 +29,9 @@ def reach(place):
     ):
         return
     action = os.environ.get("SIGNAL", "SIGKILL")
+    for thread in threading.enumerate() if action in ("SIGKILL", "hang") and "KILL_AT_ONCE" not in os.environ else ():
+        if thread.name == "pl-train save":  # so that a test knows which checkpoint is the last
+            thread.join()
     if action == "raise":
         raise ZeroDivisionError("the user's own bug")
     if action == "hang":

@@ -36,8 +36,8 @@ def shell_script(shell: str) -> str:
             inner.add_argument("folder").complete = shtab.DIRECTORY
         else:
             _add_keys(inner, tops)
-        if flag := "--out" if command == "report" else OWN_FLAGS.get(command, ("",))[0].partition(" ")[0]:
-            inner.add_argument(flag).complete = shtab.FILE
+        for flag in ["--out", "--metrics", "--over"] if command == "report" else OWN_FLAGS.get(command, ()):
+            inner.add_argument(flag.lstrip("[").partition(" ")[0]).complete = shtab.FILE
         commands.add_subcommand(command, inner, help=about)
     return parser.get_completion_script(f"shtab-{shell}")
 

@@ -12,6 +12,9 @@ from pl_train.errors import ConfigError
 MAX_POINTS = 10_000
 LONGEST_VALUE = 32
 LONGEST_NAME = 200
+KEY = re.compile(r"[\w.+]+")
+CONFIG = "config"  # the key whose values are config files
+RANGE = re.compile(r"range\( *(-?[0-9]{1,18}(?: *, *-?[0-9]{1,18}){0,2}) *\)")
 
 Point = list[tuple[str, Flag]]
 
@@ -19,23 +22,33 @@ Point = list[tuple[str, Flag]]
 def read(texts: Sequence[str], fixed: Sequence[str]) -> dict[str, list[str]]:
     """Each key's values. `fixed` lists the keys that other flags set."""
     if not texts:
-        raise ConfigError("sweep needs a grid, such as `--grid optimizer.lr=1e-3,1e-2`.")
+        raise ConfigError("sweep needs a grid, such as `--grid optimizer.lr=1e-3,1e-2`, or a --search.")
     grid: dict[str, list[str]] = {}
     for text in texts:
         key, _, listed = (part.strip() for part in text.partition("="))
-        values = _split(listed)
-        if not re.fullmatch(r"[\w.+]+", key) or not values:
+        values = _range(key, listed) if listed.startswith("range(") else split(listed)
+        if not KEY.fullmatch(key) or not values:
             raise ConfigError(f"--grid takes KEY=A,B,... with closed quotes and brackets, and got '{text}'.")
-        if key.partition(".")[0] == "run":
-            raise ConfigError(f"--grid {key}: the sweep names its runs itself. --run.dir is the folder for them all.")
-        if _short(key) in map(_short, (*grid, *fixed)):
-            raise ConfigError(f"--grid {key}: the key is given twice.")
-        if len(set(values)) < len(values):
-            raise ConfigError(f"--grid {key}: a value is given twice.")
+        refuse_repeats(f"--grid {key}", key, [*grid, *fixed], values)
         grid[key] = values
     if (size := math.prod(map(len, grid.values()))) > MAX_POINTS:
         raise ConfigError(f"The grid has {size:,} points, more than the limit of {MAX_POINTS:,}.")
     return grid
+
+
+def refuse_repeats(flag: str, key: str, other_keys: Sequence[str], values: list[str]) -> None:
+    if _short(key) in map(_short, other_keys):
+        raise ConfigError(f"{flag}: the key is given twice.")
+    if len(set(values)) < len(values):
+        raise ConfigError(f"{flag}: a value is given twice.")
+
+
+def _range(key: str, text: str) -> list[str]:
+    numbers = list(map(int, found[1].split(","))) if (found := RANGE.fullmatch(text)) else []
+    values = range(*numbers) if numbers and numbers[2:] != [0] else range(0)
+    if not 0 < len(values) <= MAX_POINTS:
+        raise ConfigError(f"--grid {key}: {text:.60} must be a range of 1 to {MAX_POINTS:,} integers, as in Python.")
+    return list(map(str, values))
 
 
 def points(grid: dict[str, list[str]]) -> dict[str, Point]:
@@ -50,7 +63,7 @@ def points(grid: dict[str, list[str]]) -> dict[str, Point]:
     return named
 
 
-def _split(text: str) -> list[str] | None:
+def split(text: str) -> list[str] | None:
     """Split at the commas outside quotes and brackets. Return None if a value is empty or left open."""
     values, depth = [""], 0
     for token in re.findall(r"""(?<![^,\[{: ])(?:"[^"]*"|'[^']*')|.""", text, re.DOTALL):

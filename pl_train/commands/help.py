@@ -18,10 +18,11 @@ COMMANDS = {
     "validate": "Evaluate the run's best checkpoint on the validation data.",
     "test": "Evaluate the run's best checkpoint on the test data.",
     "predict": "Write the best checkpoint's predictions, one line a sample.",
-    "export": "Write the best checkpoint's weights to one safetensors file.",
+    "export": "Write the best weights as safetensors, or for transformers.",
+    "explain": "Replay one step of a run: its samples, gradients and first NaN.",
     "check": "Find a config's faults in a dry run that leaves nothing behind.",
-    "sweep": "Fit each point of a grid, then compare the runs.",
-    "report": "Compare the runs under some folders.",
+    "sweep": "Fit each point of a grid or trial of a search; compare them.",
+    "report": "Compare the runs under some folders, or average over seeds.",
     "init": "Write a starter project into a folder.",
 }
 OVERVIEW = """\
@@ -35,21 +36,31 @@ Trains a plain LightningModule from a LightningCLI YAML file.
   --print_completion bash|zsh|fish    A completion script for the shell.
 
 Try `pl-train fit --config quickstart`. `pl-train fit --help` lists the keys."""
-# The flag that a command needs beside --config, and what it means.
+# A command's flags beside --config, and what they mean. Those in brackets are optional.
 OWN_FLAGS = {
-    "export": ("--out FILE", "The safetensors file to write."),
-    "sweep": ("--grid KEY=A,B", "A key and its values. Repeat it for more keys."),
+    "export": {
+        "--out FILE": "The safetensors file to write, or a format's folder.",
+        "[--format F]": "hf for from_pretrained, adapters merged; or adapter.",
+        "[--module NAME]": "Which Hugging Face model, if there are several.",
+    },
+    "explain": {
+        "[--step N]": "By default the first skipped, else the largest spike.",
+        "[--out DIR]": "Save the step's batch and the checkpoint before it.",
+    },
+    "sweep": {
+        "--grid KEY=A,B": "A key's values, or range(N). Repeat it for more keys.",
+        "[--search KEY=R]": "Instead: loguniform(A,B), uniform, int or choice.",
+        "[--trials N]": "How many runs a search makes.",
+    },
 }
 COMMAND = """\
 usage: pl-train {command} --config FILE|RUN|RECIPE{flag} [--KEY VALUE ...]
 
 {about}
 
-  -c, --config C    A YAML file, a run directory or a recipe. Repeat it to
-                    merge several; the later one wins.{flag_line}
+  -c, --config C    A YAML file, run or recipe. Several merge; the last wins.{flag_line}
   --KEY VALUE       Set any key, as in --trainer.max_steps 100. Flags win.
-  --print_config    Print the whole config and stop. For a shorter one:
-                    --print_config=skip_null,skip_default
+  --print_config    Print it all and stop. =skip_null,skip_default shortens it.
 
 LightningCLI's keys:
   model, data       A class_path and its init_args. --model.width 64 is short
@@ -58,7 +69,8 @@ LightningCLI's keys:
   optimizer         A class_path and its init_args; else the module's own.
   lr_scheduler      Likewise, such as pl_train.WarmupCosine.
   seed_everything   A number; true for a random one; false for none.
-  ckpt_path         A checkpoint to evaluate or resume from, or best or last.
+  ckpt_path         A checkpoint to evaluate or resume from: a file, best,
+                    last, all, or step:N for the state before step N.
   weights_only      false allows a checkpoint to run code when it is loaded.
   verbose, return_predictions
 
@@ -69,8 +81,7 @@ More keys, all optional:
 To see the rest:
   --KEY.help            What is under a key: --checkpoint.help, --trainer.help
   --model.help CLASS    A class's arguments; by default, of the config's class.
-                        Likewise data, optimizer, lr_scheduler, trainer.logger
-                        and trainer.callbacks.
+                        Likewise for each other key that takes a class.
 
 Recipes: {recipes}"""
 CLASS_TOPICS = ("model", "data", "optimizer", "lr_scheduler")
@@ -84,12 +95,12 @@ def overview() -> str:
 def for_command(command: str) -> str:
     from pl_train.config.files import recipes
 
-    flag, meaning = OWN_FLAGS.get(command, ("", ""))
+    own = OWN_FLAGS.get(command, {})
     return COMMAND.format(
         command=command,
         about=COMMANDS[command],
-        flag=flag and f" {flag}",
-        flag_line=flag and f"\n  {flag:<18}{meaning}",
+        flag="".join(f" {flag}" for flag in own if flag[0] != "["),
+        flag_line="".join(f"\n  {flag.strip('[]'):<18}{meaning}" for flag, meaning in own.items()),
         features="\n".join(f"  {key:<16}  {text}" for key, text in features.keys().items()),
         recipes="\n         ".join(textwrap.wrap(", ".join(recipes()), 70)),
     )
@@ -116,8 +127,9 @@ def for_key(name: str, class_path: str | None, values: dict[str, Any]) -> str:
 
 
 def _for_class(name: str, class_path: str | None) -> str:
+    from pl_train.compat import cli
     from pl_train.config import explain, schema
-    from pl_train.config.checked import TORCH_MODULES
+    from pl_train.config.reading import TORCH_MODULES
     from pl_train.runtime.isolation import isolated
 
     if not class_path:
@@ -128,7 +140,7 @@ def _for_class(name: str, class_path: str | None) -> str:
         if "." in class_path:
             explain.refuse_old_package(explain.import_class(class_path))
         try:
-            schema.Components(None).parser.parse_args([f"--{name}.help={class_path}"])
+            cli.read(schema.bare_call({}), "fit", lambda parser: parser.parse({}, [f"--{name}.help={class_path}"], []))
         except ArgumentError as error:
             if "dot import path" in str(error):
                 raise ConfigError(f"--{name}.help: no class '{class_path}' is known. Give its import path.") from None

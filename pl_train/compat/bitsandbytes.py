@@ -1,6 +1,8 @@
 """Swaps optimizers, embeddings and linear layers in place. Importing this imports bitsandbytes."""
 
 import copy
+import sys
+from functools import cache
 from typing import Any
 
 import bitsandbytes as bnb
@@ -9,8 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pl_train.compat.patching import replaced
+from pl_train.compat.quantized import Quantized
 
 TORCH_ONLY = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay")
+BLOCK = 64  # the weights that share a scale in NF4
 
 
 def swap_embedding(table: nn.Embedding, stable: bool) -> None:
@@ -30,6 +34,10 @@ class _WithoutHostSync:
         wait = library.sync_gpu
         with replaced(library, "sync_gpu", lambda each: None if is_in_order and not each.is_xpu else wait(each)):
             return library.Optimizer8bit.step(self, closure)
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        self.defaults.pop("differentiable")  # which torch adds on loading, so later groups would differ on a resume
 
 
 class AdamW8bit(_WithoutHostSync, bnb.optim.AdamW8bit):
@@ -86,57 +94,61 @@ def keep_in_32_bits(optimizer: Any, tables: list[Tensor]) -> None:
     optimizer.mng.pid2config = optimizer.mng.pid2config | {id(table): {"optim_bits": 32} for table in tables}
 
 
-class Int8Linear(nn.Linear):
-    """A frozen layer whose weight is held in int8. Its state dict is still that of the nn.Linear that it was."""
+class Int8Linear(Quantized, nn.Linear):  # type: ignore[override]
+    """Holds a byte for each weight, and each row's largest magnitude."""
 
-    scale: Tensor  # each row's largest magnitude
-    saved_dtype: torch.dtype
-
-    def quantize(self, weight: Tensor) -> None:
-        rows, scale, _ = bnb.functional.int8_vectorwise_quant(weight.detach().to(self.weight.device, torch.float16))
-        self.weight.data = rows
-        self.register_buffer("scale", scale, persistent=False)
-
-    def forward(self, input: Tensor) -> Tensor:
-        bias = 0 if self.bias is None else self.bias.to(input.dtype)
-        return _Int8Matmul.apply(input, self.weight, self.scale) + bias
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = _dequantized(self.weight.cpu(), self.scale.cpu(), self.saved_dtype)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        weight = state_dict.get(f"{prefix}weight")
-        if weight is not None and weight.shape == self.weight.shape:
-            self.quantize(weight)
-            state_dict[f"{prefix}weight"] = self.weight.data
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-class _Int8Matmul(torch.autograd.Function):
-    """Dequantizes the weight for each matmul, so that no full-precision copy is kept for the backward pass."""
+    label, buffers_added = "int8", ("scale",)
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, scale)
-        return nn.functional.linear(input, _dequantized(rows, scale, input.dtype))
+    def pack(weight: Tensor) -> tuple[Tensor, ...]:
+        return tuple(bnb.functional.int8_vectorwise_quant(weight.to(torch.float16))[:2])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        rows, scale = ctx.saved_tensors
-        return gradient @ _dequantized(rows, scale, gradient.dtype), None, None
+    def unpack(stored: tuple[Tensor, ...], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        rows, scale = stored
+        return (rows * (scale.float()[:, None] / 127)).to(dtype)
 
 
-def _dequantized(rows: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return (rows * (scale.float()[:, None] / 127)).to(dtype)
+class _Nf4(Quantized):
+    """Holds four bits for each weight, then the bytes of each block's scale, which no cast or broadcast then touches.
+
+    bitsandbytes' own Linear4bit has other keys, and on some CPUs computes in 16 bits once it has been evaluated.
+    """
+
+    label = "NF4"
+
+    @staticmethod
+    def pack(weight: Tensor) -> tuple[Tensor, ...]:
+        blocks = nn.functional.pad(weight.float().flatten(), (0, -weight.numel() % BLOCK)).view(-1, BLOCK)
+        codes, state = bnb.functional.quantize_4bit(blocks, blocksize=BLOCK, quant_type="nf4")
+        return (torch.cat([codes.flatten().view(torch.int8), state.absmax.view(torch.int8)]),)
+
+    @staticmethod
+    def unpack(stored: tuple[Tensor, ...], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        size = shape[0] * shape[1]
+        blocks = -(-size // BLOCK)
+        codes, scales = stored[0].split([blocks * BLOCK // 2, blocks * 4])
+        narrow = torch.float32 if dtype == torch.float64 else dtype
+        state = bnb.functional.QuantState(
+            scales.view(torch.float32), (blocks, BLOCK), blocksize=BLOCK, quant_type="nf4", dtype=narrow
+        )
+        weight = bnb.functional.dequantize_4bit(codes.view(torch.uint8)[:, None], state)
+        return weight.flatten()[:size].view(shape).to(dtype)
 
 
-def _needs_forward(*_: Any) -> None:
-    """A no-op hook. While a submodule has one, torch's transformer layers call it instead of reading its weight."""
+class Nf4Linear(_Nf4, nn.Linear):  # type: ignore[override]
+    """An nn.Linear in NF4."""
 
 
-def convert_to_int8(layer: Any) -> None:
-    if not isinstance(layer, Int8Linear):
-        layer.__class__, layer.saved_dtype = Int8Linear, layer.weight.dtype
-        layer.quantize(layer.weight)
-        layer.register_forward_pre_hook(_needs_forward)
+@cache
+def _nf4_conv1d(conv1d: type) -> Any:
+    return type("Nf4Conv1D", (_Nf4, conv1d), {"is_transposed": True, "__doc__": "GPT-2's linear layer in NF4."})
+
+
+def quantized_class(layer: nn.Module, is_nf4: bool) -> type[Quantized] | None:
+    """None for a subclass, whose own code may do anything with the weight."""
+    kind: Any = layer.original if isinstance(layer, Quantized) else type(layer)
+    if kind is nn.Linear:
+        return Nf4Linear if is_nf4 else Int8Linear
+    is_conv1d = kind is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return _nf4_conv1d(kind) if is_conv1d and is_nf4 else None

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pl_train.compat.patching import replaced
 from pl_train.errors import ConfigError, TrainingError
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -183,10 +184,22 @@ class Engine:
                     "the same ones, set zero.config: {zero_optimization: {ignore_unused_parameters: true}}."
                 )
 
-    def step(self, update: Callable[[Tensor], None]) -> None:
-        """Average and clip the gradients, call `update` on each partition if all ranks' are finite, and drop them."""
-        self._flat_optimizer.update = update
-        self._engine.step()
+    def step(self, update: Callable[[Tensor], None], factor: float) -> None:
+        """Average, scale and clip the gradients, call `update` on each partition if all are finite, and drop them."""
+
+        def scaled(partition: Tensor) -> None:
+            if factor != 1 and partition.grad is not None:
+                partition.grad.mul_(factor)
+            update(partition)
+
+        self._flat_optimizer.update = scaled
+        with replaced(self._zero, "clip_grad", self._zero.clip_grad / factor):  # DeepSpeed clips first
+            self._engine.step()
+
+    @property
+    def gradient_norm(self) -> float:
+        """During `step`, that of the averaged gradients before clipping."""
+        return float(self._zero._global_grad_norm)
 
     def close(self) -> None:
         """Remove every trace from the module and the process. Stage 3's parameters are left empty."""

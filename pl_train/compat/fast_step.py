@@ -1,20 +1,22 @@
-"""Patches that make Lightning's training step cheaper, with the same results. `PL_TRAIN_FAST_STEP=0` disables them."""
+"""Patches that make Lightning's steps cheaper, with the same results. `PL_TRAIN_FAST_STEP=0` disables them."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core import module as core_module
-from lightning.pytorch.loops import training_epoch_loop
+from lightning.pytorch.loops import evaluation_loop, training_epoch_loop
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector, result
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
@@ -22,22 +24,22 @@ from pl_train.compat.patching import replaced
 
 HOOK = "_current_fx_name"  # tells `self.log` where it is called from
 _NOTHING = nullcontext()
+_SIGNATURES: WeakKeyDictionary[Any, dict[Any, bool]] = WeakKeyDictionary()
 _MOVE_RESULT = result._ResultMetric.to
 
 
 def fast_steps(trainer: Trainer) -> AbstractContextManager[None]:
-    """A context for one epoch's batches. Nothing is patched outside it."""
-    return _NOTHING if os.environ.get("PL_TRAIN_FAST_STEP") == "0" else _patched(trainer)
+    """A context for the batches of one epoch or evaluation. Nothing is patched outside it."""
+    is_patched = result._ResultMetric.to is _move_result
+    return _NOTHING if is_patched or os.environ.get("PL_TRAIN_FAST_STEP") == "0" else _patched(trainer)
 
 
 @contextmanager
 def _patched(trainer: Any) -> Iterator[None]:
     loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
-    selector, signatures = trainer._data_connector._datahook_selector, lru_cache(is_param_in_hook_signature)
-    source = loop.val_loop._data_source
+    selector, source = trainer._data_connector._datahook_selector, loop.val_loop._data_source
     patches: list[tuple[Any, str, Any]] = [
-        (core_module, "is_param_in_hook_signature", signatures),
-        (training_epoch_loop, "is_param_in_hook_signature", signatures),
+        *((each, "is_param_in_hook_signature", _takes) for each in (core_module, training_epoch_loop, evaluation_loop)),
         (selector, "get_instance", lru_cache(selector.get_instance)),
         (source, "is_defined", lru_cache(source.is_defined)),
         (Trainer, "_results", property(_results)),
@@ -47,6 +49,8 @@ def _patched(trainer: Any) -> Iterator[None]:
         (result, "convert_tensors_to_scalars", lambda value: value),
         (_LoggerConnector, "progress_bar_metrics", property(partial(_as_numbers, _BAR_METRICS))),
     ]
+    if type(trainer.precision_plugin) in (Precision, MixedPrecision):
+        patches.append((LightningModule, "clip_gradients", _unless_off(LightningModule.clip_gradients)))
     if isinstance(trainer.profiler, PassThroughProfiler):
         patches += [
             (PassThroughProfiler, "profile", lambda *_: _NOTHING),  # entered some thirty times a step
@@ -67,8 +71,26 @@ _RESULTS = vars(Trainer)["_results"].fget
 
 def _results(trainer: Trainer) -> Any:
     # Lightning's enums compare as lower-case strings, which is slow.
-    is_training = trainer.state.stage is RunningStage.TRAINING
-    return trainer.fit_loop.epoch_loop._results if is_training else _RESULTS(trainer)
+    state = trainer.state
+    if state.stage is RunningStage.TRAINING:
+        return trainer.fit_loop.epoch_loop._results
+    is_validating = state.stage is RunningStage.VALIDATING and state.fn is TrainerFn.FITTING
+    return trainer.fit_loop.epoch_loop.val_loop._results if is_validating else _RESULTS(trainer)
+
+
+def _takes(hook: Any, *args: Any, **kwargs: Any) -> bool:
+    known = _SIGNATURES.setdefault(getattr(hook, "__func__", hook), {})
+    if (key := (*args, *kwargs.items())) not in known:
+        known[key] = is_param_in_hook_signature(hook, *args, **kwargs)
+    return known[key]
+
+
+def _unless_off(clip: Callable[..., None]) -> Callable[..., None]:
+    def clip_gradients(self: Any, optimizer: Any, gradient_clip_val: Any = None, *args: Any, **kwargs: Any) -> None:
+        if gradient_clip_val is not None or self.trainer.gradient_clip_val is not None:
+            clip(self, optimizer, gradient_clip_val, *args, **kwargs)
+
+    return clip_gradients
 
 
 def _move_result(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,13 +137,15 @@ def _in_hook(attributes: dict[str, Any], name: str, hook: Any, args: tuple[Any, 
 
 def _cached_log(trainer: Any, stock: Callable[..., None]) -> Callable[..., None]:
     """Return a `self.log` that skips the checks for a call that Lightning has accepted in this epoch."""
-    connector, results, state = trainer._logger_connector, trainer.fit_loop.epoch_loop._results, trainer.state
+    connector = trainer._logger_connector
     accepted: dict[str, Any] = {}
 
     def log(self: Any, name: str, value: Any, *args: Any, batch_size: int | None = None, **options: Any) -> None:
         is_usual = type(value) is Tensor and not value.ndim and not torch.compiler.is_compiling()
-        is_usual = is_usual and self._trainer is trainer and state.stage is RunningStage.TRAINING
-        key, form = f"{self._current_fx_name}.{name}", (args, options, batch_size is None)
+        results: Any = trainer._results if is_usual and self._trainer is trainer else None
+        # With several loaders, Lightning adds the index to the key, or refuses a key that two of them share.
+        is_usual = results is not None and results.dataloader_idx is None
+        key, form = f"{self._current_fx_name}.{name}", (args, options, batch_size is None, id(results))
         if is_usual and connector._first_loop_iter is False and key in results and accepted.get(key) == form:
             sums = results[key].to(value.device)
             sums.update(value.detach(), results._extract_batch_size(sums, batch_size, sums.meta))

@@ -1,12 +1,19 @@
 """The state of Lightning's loops that an exact resume must read and set."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import RunningStage
+
+from pl_train.compat.patching import replaced
+from pl_train.hooks import hooks
+
+METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
 @contextmanager
@@ -17,6 +24,22 @@ def at_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
         yield
     finally:
         progress.completed = now
+
+
+def current_step(trainer: Trainer) -> int:
+    """The `step` of this batch's row of metrics. Unlike `global_step`, it counts a batch with two optimizers once."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def next_step(trainer: Trainer, position: str | None) -> int:
+    """The step that follows a safe point. Lightning counts one as done only after its validation."""
+    return current_step(trainer) + (position == "validation")
+
+
+def next_step_in(checkpoint: dict[str, Any], position: str | None) -> int:
+    """The first step of a fit that resumes from `checkpoint`."""
+    counts = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
+    return counts.get("_batches_that_stepped", checkpoint.get("global_step", 0)) + (position == "validation")
 
 
 def read(trainer: Trainer) -> dict[str, Any]:
@@ -43,6 +66,36 @@ def remake_validation_loaders(trainer: Trainer, were_made: bool, saved: dict[str
     val_loop._seen_batches_per_dataloader.update(saved["validation_steps"])
 
 
+def validate_again(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Validate after the last epoch, and leave Lightning's counters, metrics and loggers as they were.
+
+    Return the row that would have been logged, and the callback metrics that are new.
+    """
+    connector, epoch_loop = trainer._logger_connector, trainer.fit_loop.epoch_loop
+    loop, epoch, before = epoch_loop.val_loop, max(0, trainer.current_epoch - 1), dict(trainer.callback_metrics)
+    with ExitStack() as stack:
+        for owner, names in ((connector, METRICS), (loop, ("batch_progress", "_seen_batches_per_dataloader"))):
+            for name in names:
+                copied = copy.copy if owner is connector else copy.deepcopy
+                stack.enter_context(replaced(owner, name, copied(getattr(owner, name))))
+        stack.enter_context(replaced(connector, "log_metrics", lambda *_, **__: None))
+        stack.enter_context(replaced(trainer.state, "stage", RunningStage.VALIDATING))
+        stack.enter_context(at_epoch(trainer, epoch))
+        logged = {name: value for each in loop.run() for name, value in each.items()}
+        new = {name: value for name, value in trainer.callback_metrics.items() if value is not before.get(name)}
+    return {"step": max(0, epoch_loop._batches_that_stepped - 1), "epoch": epoch} | logged, new
+
+
+def predict_batch(trainer: Trainer, batch: Any, batch_idx: int, loader: int) -> Any:
+    """Call `predict_step` as the loop would, without its hooks."""
+    loop = trainer.predict_loop
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader)
+    batch = trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
+    arguments = loop._build_kwargs(batch, batch_idx, loader if loop.num_dataloaders > 1 else None)
+    return trainer.strategy.predict_step(*loop._build_step_args_from_hook_kwargs(arguments, "predict_step"))
+
+
 def validates_in_lockstep(trainer: Any) -> bool:
     return trainer.fit_loop.epoch_loop.val_loop.is_in_lockstep
 
@@ -56,6 +109,8 @@ def set_sampler_epochs(trainer: Trainer) -> None:
 def repeat_epoch_start(trainer: Trainer) -> None:
     call._call_callback_hooks(trainer, "on_train_epoch_start")
     call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+    for hook in hooks(trainer, "after_start_hooks"):
+        hook(trainer)
 
 
 def load_checkpoint_again(trainer: Trainer) -> None:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from pl_train.compat.fast_step import fast_steps
 from pl_train.compat.loaders import with_indices
-from pl_train.hooks import FillerBatch, Position, SafePoint, hooks
+from pl_train.hooks import Position, SafePoint, UnevenBatch, hooks
 
 
 @contextmanager
@@ -49,7 +49,10 @@ class DataConnector(_DataConnector):
 
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
         if mode == RunningStage.TRAINING or not _shards_itself(self.trainer):
-            dataloader = super()._prepare_dataloader(dataloader, shuffle, mode)
+            given, dataloader = dataloader, super()._prepare_dataloader(dataloader, shuffle, mode)
+            if mode == RunningStage.TRAINING and dataloader is not given:
+                for hook in hooks(self.trainer, "on_training_loader_sharded"):
+                    hook(self.trainer, given, dataloader)
         for hook in hooks(self.trainer, "choose_loader"):
             dataloader = hook(dataloader)
         return dataloader
@@ -95,6 +98,8 @@ class FitLoop(_FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
+        for hook in hooks(self.trainer, "after_start_hooks"):
+            hook(self.trainer)
         if self.resume_at:
             for hook in hooks(self.trainer, "on_resume"):
                 hook(self.trainer)
@@ -104,6 +109,8 @@ class FitLoop(_FitLoop):
     def on_advance_start(self) -> None:
         if not self.resume_at:
             super().on_advance_start()
+            for hook in hooks(self.trainer, "after_start_hooks"):
+                hook(self.trainer)
 
     def on_advance_end(self) -> None:
         # An epoch that a limit cut short resumes where it was cut, should the limit be raised.
@@ -112,6 +119,8 @@ class FitLoop(_FitLoop):
         self.epoch_loop.reach(SafePoint(None if was_cut else "epoch", ends_epoch=True, ends_run=self.done))
 
     def on_run_end(self) -> None:
+        for hook in hooks(self.trainer, "on_training_ending"):
+            hook(self.trainer)
         super().on_run_end()
         for hook in hooks(self.trainer, "on_training_ended"):
             hook(self.trainer)
@@ -133,6 +142,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     ended_at_safe_point = False
     on_safe_point: list[Any]
+    allows_plateau_step: list[Any]
 
     @property
     def _resume_at(self) -> Position | None:
@@ -145,6 +155,7 @@ class EpochLoop(_TrainingEpochLoop):
     def run(self, data_fetcher: Any) -> None:
         # For each epoch, as a tuner's own run in between has other callbacks.
         self.on_safe_point = hooks(self.trainer, "on_safe_point")
+        self.allows_plateau_step = hooks(self.trainer, "allows_plateau_step")
         with fast_steps(self.trainer):
             super().run(data_fetcher)
 
@@ -175,17 +186,25 @@ class EpochLoop(_TrainingEpochLoop):
             self.ended_at_safe_point = done and not accumulating
             self.reach(SafePoint(None if accumulating else "batch", ends_run=done))
 
+    def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
+        trainer = self.trainer
+        is_asked = update_plateau_schedulers and trainer.lr_scheduler_configs
+        if not is_asked or all(hook(trainer, interval) for hook in self.allows_plateau_step):
+            super()._update_learning_rates(interval, update_plateau_schedulers)
+
     def _broadcast_sigterm_tensor(self) -> None:
         """Do nothing: the ranks agree on a stop at each safe point, without a host sync."""
 
 
 class EvaluationLoop(_EvaluationLoop):
-    """Lets features shard and wrap the loaders, and runs filler batches."""
+    """Lets features shard and wrap the loaders, and decide on the steps for which some rank has no batch."""
 
     is_in_lockstep = False  # whether all ranks run equally many batches
+    on_batch_evaluated: list[Any]
 
     def run(self) -> Any:
-        with _inside(self.trainer, "evaluating"):
+        self.on_batch_evaluated = hooks(self.trainer, "on_batch_evaluated")
+        with _inside(self.trainer, "evaluating"), fast_steps(self.trainer):
             return super().run()
 
     def setup_data(self) -> None:
@@ -211,6 +230,7 @@ class EvaluationLoop(_EvaluationLoop):
         step = getattr(trainer.lightning_module, "test_step" if trainer.testing else "validation_step")
         # A filler batch can stand in only for a whole batch that Lightning itself fetches.
         takes_fillers = self._is_sequential and not is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+        _pass_through(trainer, combined, "choose_evaluation_loaders")
         if takes_fillers:
             _pass_through(trainer, combined, "shard_loaders")
         elif _shards_itself(trainer):
@@ -223,12 +243,24 @@ class EvaluationLoop(_EvaluationLoop):
             self.is_in_lockstep = bool(hooks(trainer, "align_loaders"))
         self._max_batches = _limited_lengths(trainer, combined, self._stage)
 
-    def _evaluation_step(self, batch: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(batch, FillerBatch):
-            with _inside(self.trainer, "running_filler"):
-                super()._evaluation_step(batch.batch, *args, **kwargs)
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        if isinstance(batch, UnevenBatch):
+            step = partial(super()._evaluation_step, batch.batch, batch_idx, dataloader_idx, dataloader_iter)
+            (run_uneven_step,) = hooks(self.trainer, "run_uneven_step")
+            if not run_uneven_step(self.trainer, step, batch.is_filler):
+                self._count_skipped_step(dataloader_idx)
         else:
-            super()._evaluation_step(batch, *args, **kwargs)
+            super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        for hook in self.on_batch_evaluated:
+            hook(self.trainer)
+
+    def _count_skipped_step(self, dataloader_idx: int) -> None:
+        """Keep Lightning's counters equal to those of the other ranks."""
+        self.trainer._logger_connector.on_batch_start(None, dataloader_idx if self.num_dataloaders > 1 else None)
+        self.batch_progress.increment_by(1, self.batch_progress.is_last_batch)
+        if not self.trainer.sanity_checking:
+            self._has_run = True
+            self._seen_batches_per_dataloader[dataloader_idx] += 1
 
     def _store_dataloader_outputs(self) -> None:
         for hook in hooks(self.trainer, "on_loader_evaluated"):

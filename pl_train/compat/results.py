@@ -106,16 +106,34 @@ def set_metric_states(module: nn.Module, states: dict[str, dict[str, Any]]) -> N
             metric._computed = None
 
 
+def update_mark(metric: Metric) -> tuple[int, bool]:
+    """Something that changes when `metric` is updated, also as a member of a MetricCollection."""
+    return metric._update_count, metric._computed is None
+
+
+def mark_updated(metric: Metric) -> None:
+    """Have `metric` act as after an update, which some rank has made. A cached value would skip the next sync."""
+    metric._update_count, metric._computed = max(1, metric._update_count), None
+
+
+def metrics_in_use(trainer: Trainer) -> list[Metric]:
+    """The Metrics that are submodules, or have been logged."""
+    logged = [each.value for each in _collection(trainer).values()]
+    return [each for each in (*trainer.lightning_module.modules(), *logged) if isinstance(each, Metric)]
+
+
+def self_reducing_keys(trainer: Trainer) -> set[str]:
+    """The epoch's values that are not in `epoch_sums`. Each rank must have logged them, to join their reduction."""
+    per_epoch = [(key, each) for key, each in _collection(trainer).items() if each.meta.on_epoch and not each.has_reset]
+    return {key for key, each in per_epoch if not each.is_tensor or each.meta.sync.group}
+
+
 @contextmanager
 def discarding_logs(trainer: Trainer) -> Iterator[None]:
-    """Discard what the block logs or adds to a Metric, though the keys remain."""
-    results, module = _collection(trainer), trainer.lightning_module
+    """Discard what the block logs, though the keys remain."""
+    results = _collection(trainer)
     before = {key: _sums(result) for key, result in results.items() if result.is_tensor and not result.has_reset}
-    metrics = metric_states(module)
     yield
-    for state in metrics.values():
-        state["_update_count"] = max(1, state["_update_count"])  # or computing it warns
-    set_metric_states(module, metrics)
     for key, result in results.items():
         if result.is_tensor:
             empty = {name: default.to(result.value.device, copy=True) for name, default in result._defaults.items()}
@@ -139,6 +157,18 @@ def set_epoch_value(trainer: Trainer, key: str, share: dict[str, Any], value: Te
         results[key] = _recreate(trainer, share)
     results[key].has_reset = False
     results[key]._computed = value.to(trainer.strategy.root_device)
+
+
+def logged_metric_objects(trainer: Trainer) -> dict[str, Any]:
+    """The torchmetrics Metrics that `fit` has logged as objects, by name."""
+    loop = trainer.fit_loop.epoch_loop
+    logged = [*loop._results.values(), *loop.val_loop._results.values()]
+    return {each.meta.name: each.value for each in logged if not each.is_tensor}
+
+
+def logged_in_training(trainer: Trainer) -> list[str]:
+    """The names that `self.log` has been called with, also of values that wait for the epoch's end."""
+    return [result.meta.name for result in trainer.fit_loop.epoch_loop._results.values()]
 
 
 def logs_training_epochs(trainer: Trainer) -> bool:

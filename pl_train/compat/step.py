@@ -32,8 +32,15 @@ class Step:
         return self.inner(self.optimizer, self.batch_idx, self.named_arguments)
 
     def run_with(self, training_step: Callable[..., Any]) -> dict[str, Any]:
-        with replaced(self.loop.trainer.lightning_module, "training_step", training_step):
+        attributes = vars(self.loop.trainer.lightning_module)
+        before, attributes["training_step"] = attributes.get("training_step"), training_step
+        try:
             return self.run()
+        finally:
+            if attributes.get("training_step") is training_step:  # else the step has replaced itself
+                del attributes["training_step"]
+                if before:
+                    attributes["training_step"] = before
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:

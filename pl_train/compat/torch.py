@@ -1,4 +1,4 @@
-"""torch's private APIs: the compiler, hooks, autograd, schedulers and collectives."""
+"""torch's private APIs: hooks, autograd, schedulers and collectives."""
 
 import weakref
 from collections.abc import Iterator
@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.utils import counters
+from torch._ops import HigherOrderOperator
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
+from torch.optim.lr_scheduler import SequentialLR
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils import pin_memory
 from torch.utils.flop_counter import flop_registry
 
 from pl_train.compat.attributes import HOOK_TABLES, TENSOR_HOOKS
 from pl_train.compat.patching import replaced
 
-CompileError = TorchDynamoException
 BUFFER_BUCKET_BYTES = 2**25
 # What torch's schedulers keep for each parameter group, and whether it is a learning rate.
 PER_GROUP = {"base_lrs": True, "max_lrs": True, "min_lrs": True, "_last_lr": True, "lr_lambdas": False}
@@ -35,27 +37,44 @@ UNREPLAYABLE_CALLS = {
 foreach_norm, foreach_mul, foreach_copy = torch._foreach_norm, torch._foreach_mul, torch._foreach_copy_
 
 
-def compiled_graphs() -> int:
-    """The number of graphs that this process has compiled, or taken from the cache on disk."""
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-def compiler_settings() -> Any:
-    """A context in which compiled code does what the eager code would."""
-    return torch._dynamo.config.patch(
-        skip_nnmodule_hook_guards=False,  # or a hook that is added later is never called
-        use_numpy_random_stream=True,  # or NumPy's draws come from torch's generator
-        recompile_limit=64,  # all submodules of one class share it
+def has_compiled_parts(module: nn.Module) -> bool:
+    """Whether `torch.compile` has been applied to a submodule or to its `forward`."""
+    return any(
+        "_orig_mod" in each._modules or each._compiled_call_impl or hasattr(each.forward, "_torchdynamo_orig_callable")
+        for each in module.modules()
     )
+
+
+def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's own buffers that are in its `state_dict`."""
+    found = module._buffers.items()
+    return [(name, each) for name, each in found if each is not None and name not in module._non_persistent_buffers_set]
 
 
 class FlopCount(TorchDispatchMode):
     """Counts FLOPs. Unlike torch's FlopCounterMode, it neither decomposes operators nor adds hooks."""
 
-    total = 0.0
+    supports_higher_order_operators = True
+    total = 0.0  # NaN if some could not be counted
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Else `torch.compile` refuses each frame that it meets in this mode, for good."""
+        return True
+
+    def __enter__(self) -> "FlopCount":
+        self._graphs = counters["stats"]["unique_graphs"]
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if counters["stats"]["unique_graphs"] != self._graphs:  # compiled kernels bypass the dispatcher
+            self.total = float("nan")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         returned = func(*args, **kwargs or {})
+        if isinstance(func, HigherOrderOperator):  # what it runs inside is not seen
+            self.total = float("nan")
         formula = flop_registry.get(getattr(func, "overloadpacket", None))
         is_recomputed = torch._C._current_graph_task_id() >= 0 and torch.is_grad_enabled()
         if formula and not is_recomputed:
@@ -66,12 +85,34 @@ class FlopCount(TorchDispatchMode):
         return returned
 
 
+@contextmanager
+def pinning_what_can_be() -> Iterator[None]:
+    """Have DataLoaders pass on the tensors that cannot be pinned: sparse ones, and those on a GPU already."""
+    pin = pin_memory.pin_memory
+
+    def if_possible(data: Any, *arguments: Any) -> Any:
+        is_refused = isinstance(data, torch.Tensor) and not (data.is_cpu and data.layout is torch.strided)
+        return data if is_refused else pin(data, *arguments)
+
+    with replaced(pin_memory, "pin_memory", if_possible):  # it calls itself by this name
+        yield
+
+
 def inner_schedulers(scheduler: Any) -> list[Any]:
     return getattr(scheduler, "_schedulers", [])
 
 
+def milestones_of(scheduler: SequentialLR) -> list[int]:
+    return scheduler._milestones
+
+
 def steps_taken(scheduler: Any) -> int:
     return scheduler.last_epoch if hasattr(scheduler, "last_epoch") else steps_taken(inner_schedulers(scheduler)[0])
+
+
+def steps_in(state: dict[str, Any]) -> int:
+    """`steps_taken`, from a scheduler's state."""
+    return state["last_epoch"] if "last_epoch" in state else steps_in(state["_schedulers"][0])
 
 
 def last_rates(scheduler_state: dict[str, Any]) -> list[float]:
@@ -98,12 +139,16 @@ def rebuild_buckets(ddp: DistributedDataParallel, order: list[torch.nn.Parameter
 
     A gradient's place in its bucket decides the order in which three or more ranks sum it.
     """
+    accumulated = [None if each.grad is None else each.grad.clone() for each in order]
+    for parameter in order:
+        parameter.grad = None
     ddp.reducer.prepare_for_backward([])
     # Autograd runs the node that was made last first.
     torch.stack([parameter.flatten()[:0].sum().float() for parameter in reversed(order)]).sum().backward()
     ddp.reducer._rebuild_buckets()
     ddp._has_rebuilt_buckets = True
-    ddp.zero_grad()
+    for parameter, gradient in zip(order, accumulated, strict=True):
+        parameter.grad = gradient
 
 
 def first_hooked_member(module: nn.Module) -> str | None:
@@ -112,10 +157,16 @@ def first_hooked_member(module: nn.Module) -> str | None:
         return "every module"
     for name, child in module.named_modules(prefix="self"):
         registered = [hook for table in HOOK_TABLES for hook in getattr(child, table).values()]
-        if any(not str(getattr(hook, "__module__", "")).startswith("pl_train.") for hook in registered):
+        if any(map(_is_users, registered)):
             return name
-    named = module.named_parameters(prefix="self")
-    return next((name for name, each in named if any(TENSOR_HOOKS(each))), None)
+    for name, parameter in module.named_parameters(prefix="self"):
+        if any(_is_users(hook) for table in filter(None, TENSOR_HOOKS(parameter)) for hook in table.values()):
+            return name
+    return None
+
+
+def _is_users(hook: Any) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith("pl_train.")
 
 
 def optimizer_hooks(optimizer: Optimizer) -> list[Any]:

@@ -4,118 +4,170 @@ import copy
 import dataclasses
 import json
 import os
-from argparse import ArgumentError
 from collections.abc import Sequence
-from types import ModuleType
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch
-import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from pl_train.config import explain, interpolation, keys, schema
-from pl_train.config.layers import Flag, Layers, Source, escape
-from pl_train.errors import ConfigError
+from pl_train.compat import cli
+from pl_train.compat.cli_parser import COMMAND_ARGUMENTS, Parser
+from pl_train.compat.trainer import TRAINER_DEFAULTS
+from pl_train.config import entry_point, explain, interpolation, limits, project, schema, source_choice
+from pl_train.config.interpolation import leaves
+from pl_train.config.layers import OURS, Source
+from pl_train.config.reading import Reading
+from pl_train.config.references import escape
+from pl_train.errors import ConfigError, MayNeedCli, abbreviate
 from pl_train.feature import Section, Start
-from pl_train.runtime import yaml_files
+from pl_train.runtime import saved_source, yaml_files
 from pl_train.runtime.checkpoint_io import plain
-from pl_train.runtime.isolation import quiet_libraries
 from pl_train.runtime.layout import Layout
-from pl_train.runtime.secrets import Secrets
-
-TORCH_MODULES = {"optimizer": torch.optim, "lr_scheduler": torch.optim.lr_scheduler}
-
-
-class _WrongKey(Exception):
-    """Carries a key and its `ConfigError`."""
 
 
 class Config:
-    """A checked config. `values` has all keys as plain data, `settings` ours as objects, `components` the rest."""
+    """A checked config for one command. `values` has all keys as plain data, and `settings` ours as objects.
+
+    In `values`, a key of ours that the project's CLI also defines is under `pl_train`.
+    """
 
     def __init__(
-        self, sources: Sequence[Source], overrides: Sequence[tuple[str, Any]], objects: dict[str, Any] | None = None
+        self,
+        sources: Sequence[Source],
+        overrides: Sequence[tuple[str, Any]],
+        objects: dict[str, Any] | None = None,
+        command: str = "fit",
     ) -> None:
         """`objects` holds a `model` or `data` that was made in Python, and takes the place of the config's."""
-        self.objects = objects or {}
-        as_text: set[str] = set()
-        while True:
-            self.layers = Layers(sources, overrides, as_text, schema.SWITCHES, schema.SHORTHANDS)
-            resolved, self.secrets = interpolation.resolve(self.layers)
-            try:
-                self._parse({key: value for key, value in resolved.items() if key not in self.objects})
-                return
-            except _WrongKey as wrong:
-                key, error = wrong.args
-                flag = self.layers.flags.get(key)
-                if flag in as_text or not any(name == flag and isinstance(value, Flag) for name, value in overrides):
-                    raise ConfigError(self.secrets.mask(str(error))) from None
-                as_text.add(str(flag))  # such as `--run.name 2024`
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("layers", "secrets", "objects", "_resolved")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        with quiet_libraries():
-            self._parse(self._resolved)
-
-    def _parse(self, resolved: dict[str, Any]) -> None:
-        self._resolved, values = resolved, copy.deepcopy(resolved)
-        own_keys = [field.name for field in dataclasses.fields(schema.Settings)]
-        for name in values:
-            if name in ("fit", "validate", "test", "predict"):
-                raise ConfigError(f"{self.layers.origin((name,))}: move the keys under `{name}:` to the top level.")
-            if name not in (*schema.LIGHTNING_KEYS, *own_keys):
-                raise explain.unknown_key((str(name),), [*schema.LIGHTNING_KEYS, "base", *own_keys], self.layers)
-        for name in ("trainer", *schema.SECTIONS):
-            if not isinstance(values.get(name), dict | None):
-                raise ConfigError(f"{self.layers.origin((name,))}: {name} takes a mapping, not {values[name]!r:.60}.")
-        for name, home in TORCH_MODULES.items():
-            _qualify(values.get(name), home)
-        explain.check_classes(values, self.layers)
-        interval, inner_schedulers = self._take_interval(values), _take_inner_schedulers(values)
-        parser = schema.settings_parser()
+        self.objects, self.command = objects or {}, command
+        self.keys_of_call: set[str] = set()  # the top-level keys that were overridden for one call of a `Run`
+        self.saved_source = source_choice.asked_for(sources, overrides, command) or saved_source.current()
+        saved_source.use(self.saved_source)
+        self._entry = entry_point.find(sources, overrides, command)
+        if self._entry and self.objects:
+            raise ConfigError(f"cli builds the model and the data itself, so it takes no {min(self.objects)}=.")
         try:
-            self.components = schema.Components({key: values[key] for key in schema.LIGHTNING_KEYS if key in values})
-            ours = parser.parse_object({key: values[key] for key in own_keys if key in values})
-        except ArgumentError as error:
-            known = [leaf.name for top in keys.all_keys() for leaf in top.leaves()]
-            raise _WrongKey(*explain.explain(str(error), self.layers, known)) from None
-        try:
-            self.settings = schema.Settings(**parser.instantiate(ours).as_dict())
-        except ValueError as error:
-            raise explain.refusal_inside(error) from None
+            cli.read(self._call(), command, partial(self._read, sources, overrides))
+        except MayNeedCli as error:
+            advice = "" if self._entry else entry_point.advice(sources, command, error.is_certain)
+            raise ConfigError(f"{error}{advice}") from None
 
-        dumped = self.components.parser.dump(self.components.config, skip_unset=False, skip_validation=True)
-        theirs = yaml.safe_load(dumped)
-        self.values: dict[str, Any] = {key: _without_objects(theirs.get(key)) for key in schema.LIGHTNING_KEYS}
-        self.values |= json.loads(json.dumps(dataclasses.asdict(self.settings), default=str))
-        # Unset, the seed is LightningCLI's: 0. Only an explicit `true` asks for a random one.
-        seed = self.components.seed
-        if seed is True and ("seed_everything" not in values or "PL_GLOBAL_SEED" in os.environ):
-            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        self.values["seed_everything"] = seed
+    def _call(self) -> cli.Call:
+        return project.load(self._entry) if self._entry else schema.bare_call(self.objects)
+
+    def activate(self) -> None:
+        """Put the process in the state that the user's imports and script had left it in, or run them in a new one."""
+        saved_source.use(self.saved_source)
+        call = self._call()
+        if hasattr(self._reading, "parsed"):
+            explain.import_classes(self._reading.resolved, self.layers)
+        else:
+            cli.read(call, self.command, self._reading.parse)
+
+    def serves(self, command: str) -> bool:
+        """Whether reading the sources for `command` would give this again."""
+        return command == self.command or not (self._entry or self._reading.has_sections)
+
+    @property
+    def settings(self) -> Any:
+        return self._reading.settings
+
+    @property
+    def averaged(self) -> list[str]:
+        """The checkpoints, if `ckpt_path` is a list of them."""
+        if (names := self._reading.averaged) is not None and not (
+            names and all(isinstance(each, str) and each for each in names)
+        ):
+            raise ConfigError(f"ckpt_path takes one checkpoint, or for export a list of them, and not {names!r:.60}.")
+        return names or []
+
+    def _read(self, sources: Sequence[Source], overrides: Sequence[tuple[str, Any]], parser: Parser) -> None:
+        overrides = self._with_cli(overrides, parser) if self._entry else overrides
+        reading = Reading(parser, sources, overrides, self.command, list(self.objects), bool(self._entry))
+        self._reading, self.layers, self.secrets, self.notes = reading, reading.layers, reading.secrets, reading.notes
+        self.hidden_keys = [key for key in schema.OWN_KEYS if key in parser.keys]
+        self.project_keys = parser.keys if self._entry else []
         self.name: str = self.settings.run.name or self.layers.name or "run"
-        self.flags = list(self.layers.flags)
-        if self.values["lr_scheduler"]:
-            self.values["lr_scheduler"]["interval"] = interval
+        self.files, self.names_run = self.layers.files, self.layers.names_run
+        flags = (key[1:] if key[0] == OURS else key for key in self.layers.flags if key[0] not in self.hidden_keys)
+        self.flags = list(filter(None, flags))
+        if self.settings.run.use_saved_source and not self.saved_source:
+            origin = self.layers.origin(tuple(source_choice.KEY.split(".")))
+            raise ConfigError(f"{origin}: only the flag `--{source_choice.KEY} true` can run a run's own code.")
+
+        self.values = self._their_values(parser)
+        ours = json.loads(json.dumps(dataclasses.asdict(self.settings), default=str))
+        hidden = {key: ours.pop(key) for key in self.hidden_keys}
+        self.values |= ours | ({OURS: hidden} if hidden else {})
+        interpolation.note_parsed_secrets(self.secrets, self.layers.values, reading.resolved, self.values)
+        self.secrets = replace(self.secrets, public=f"{self.masked} {Path.cwd()}")
         for key, given in self.objects.items():
             self._describe_object(key, given)
-        if inner_schedulers:
-            self.values["lr_scheduler"]["init_args"]["schedulers"] = inner_schedulers
+        with self.secrets.hidden_in_errors():
+            limits.check_trainer(self.values["trainer"])
+            limits.check_optimizer(self.values["optimizer"])
+            limits.check_paths(self.settings)
+        for place in project.enclosing_blocks(self._call()):
+            self.notes.append(f"The `with` block at {place} ends before the run begins, so it has no effect on it.")
 
-    def _take_interval(self, values: dict[str, Any]) -> str | None:
-        scheduler, key = values.get("lr_scheduler"), ("lr_scheduler", "interval")
-        interval = scheduler.pop("interval", None) if isinstance(scheduler, dict) else None
-        if interval not in (None, "step", "epoch"):
-            raise ConfigError(f"{self.layers.origin(key)}: lr_scheduler.interval is step or epoch, not {interval!r}.")
-        return interval
+    def _with_cli(self, overrides: Sequence[tuple[str, Any]], parser: Parser) -> list[tuple[str, Any]]:
+        """Move the flags that are the script's own, and no key of its CLI, into the value of `cli`."""
+        assert self._entry
+        own, kept = {words[0].partition("=")[0]: words for words in self._entry.own_flags}, []
+        for name, value in overrides:
+            words = list(getattr(value, "words", ()))
+            if words and words[0] in self._call().taken and name.partition(".")[0] not in parser.keys:
+                own[f"--{name}"] = words
+            else:
+                kept.append((name, value))
+        return [*kept, (f"{OURS}.cli", escape(replace(self._entry, own_flags=list(own.values())).text))]
+
+    def _their_values(self, parser: Parser) -> dict[str, Any]:
+        reading, namespace = self._reading, self._reading.parsed.own
+        written = parser.dump(namespace, with_links=False)
+        values = parser.dump(namespace, with_links=True) if parser.link_targets else copy.deepcopy(written)
+        # jsonargparse does not write an argument whose help is suppressed.
+        unlisted = {key: reading.resolved[key] for key in parser.unlisted_keys if key in reading.resolved}
+        values = dict.fromkeys(schema.LIGHTNING_KEYS) | values | unlisted
+        values = {key: value for key, value in values.items() if key in (*schema.LIGHTNING_KEYS, *parser.keys)}
+        values["trainer"] |= {name: each for name, each in TRAINER_DEFAULTS.items() if name not in values["trainer"]}
+        written = {key: None for key in parser.classes if key in values and key not in parser.link_targets} | written
+        self._unwritten = _only_in(values, written | unlisted) if self._entry else []
+
+        # Unset, the seed is LightningCLI's: 0. Only an explicit `true` asks for a random one.
+        seed, is_set = namespace.get("seed_everything"), "seed_everything" in reading.resolved
+        if seed is None or (seed is True and (not is_set or "PL_GLOBAL_SEED" in os.environ)):
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        values["seed_everything"] = seed
+        if values["lr_scheduler"] and reading.scheduler:
+            values["lr_scheduler"]["interval"] = reading.scheduler["interval"]
+            if inner := reading.scheduler["schedulers"]:
+                values["lr_scheduler"]["init_args"]["schedulers"] = inner
+            if reading.scheduler["leaves_mode"]:
+                values["lr_scheduler"]["init_args"]["mode"] = None
+
+        now, given = dict(leaves(values)), dict(leaves(reading.resolved))
+        linked = [tuple(key.split(".")) for key in parser.link_targets]
+        if ignored := [".".join(key) for key in linked if given.get(key) not in (None, now.get(key, ...))]:
+            self.notes.append(f"{self.settings.cli} links {abbreviate(ignored)}, so the config's value is not used.")
+        return values
 
     @property
     def given(self) -> set[str]:
         """The dotted keys that a file or flag has set."""
         return {".".join(key) for key in self.layers.origins}
+
+    def _is_flag(self, key: str) -> bool:
+        return any(flag[0] == key for flag in self.flags)
+
+    def asks_for(self, key: str) -> bool:
+        """Whether a flag sets our `key` for this very command, and is not just repeated from the run's `fit`."""
+        return self._is_flag(key) and (self.names_run or key in self.keys_of_call)
+
+    def turns_off(self, key: str) -> bool:
+        return self._is_flag(key) and not getattr(self.settings, key)
 
     @property
     def masked(self) -> dict[str, Any]:
@@ -129,32 +181,51 @@ class Config:
 
     def validate(self, command: str, layout: Layout) -> Layout:
         """Refuse keys that do not combine, and return the layout as the sections have adjusted it."""
-        if not self.values["model"]:
-            raise ConfigError("model: the config names no model. Add `model: {class_path: model.Net}`.")
+        if not self.values["model"] and not self._entry:
+            advice = entry_point.advice(self.files, command, is_certain=False)
+            raise ConfigError(f"model: the config names no model. Add `model: {{class_path: model.Net}}`.{advice}")
+        if self.averaged:
+            raise ConfigError("ckpt_path: only export averages a list. For another command, give it as weights.path.")
         if self.values["trainer"]["barebones"]:
             raise ConfigError("trainer.barebones disables the logging and saving that pl-train needs.")
+        if layout.accelerator == "mps":
+            keys = [key for section in self.sections for key in section.unusable_on_mps(command)]
+            keys += ["trainer.precision: 64-true"] * str(self.values["trainer"]["precision"]).startswith("64")
+            if keys:
+                advice = "Leave that out, or add `--trainer.accelerator cpu`."
+                raise ConfigError(f"{', '.join(keys)} cannot work on this Mac's GPU (MPS). {advice}")
         for section in self.sections:
             layout = section.configure_ranks(layout)
             section.validate(self, command, layout.size)
         return layout
 
-    def build(self) -> dict[str, Any]:
-        """Build the config's objects. "trainer" holds the Trainer's arguments."""
-        built = self.components.build()
-        return vars(built) | self.objects | {"trainer": dict(vars(built.trainer))}
+    def launch(self, command: str | None, seed: int | None, ckpt_path: str | None, driver: cli.Driver) -> None:
+        """Have the CLI build the objects and run `command`, if there is one."""
+        arguments = {name: getattr(self.settings, name) for name in COMMAND_ARGUMENTS} | {"ckpt_path": ckpt_path}
+        cli.run(self._call(), self._reading.parsed.telling(seed, arguments), command, driver)
 
     def for_run(self, start: Start) -> dict[str, Any]:
         """The values to store with a run: its directory and seed filled in, and no one-time permissions."""
-        values: dict[str, Any] = dict(self.values)
-        values.update(weights_only=None, seed_everything=False if start.seed is None else start.seed)
-        values["run"] = values["run"] | {"dir": str(start.run_dir.path), "name": self.name}
+        values = copy.deepcopy(self.values)
+        values["seed_everything"] = False if start.seed is None else start.seed
+        schema.holder(values, "weights_only")["weights_only"] = None
+        schema.own(values, "run").update(dir=start.run_dir.name, name=self.name)
         for key, name in (each.split(".") for each in schema.section_keys("one_time")):
-            values[key] = values[key] and values[key] | {name: False}
+            if section := schema.own(values, key):
+                section[name] = False
         return values
 
     def to_yaml(self, values: dict[str, Any]) -> str:
-        """Text that reads back as `values`."""
-        return yaml_files.to_yaml(_for_file(values, self.secrets))
+        """Text that reads back as `values`. What the CLI links is left out, since it is linked again."""
+        values = copy.deepcopy(values)
+        for *parents, name in self._unwritten:
+            owner = values
+            for parent in parents:
+                owner = owner.get(parent) or {}
+            owner.pop(name, None)
+        as_is = () if self._reading.is_escaped else self._reading.left_alone
+        values = {key: self.secrets.mask(each, str if key in as_is else escape) for key, each in values.items()}
+        return yaml_files.to_yaml(values | self._reading.other_commands)
 
     def _describe_object(self, key: str, given: Any) -> None:
         explain.refuse_old_package(type(given))
@@ -166,44 +237,9 @@ class Config:
         self.values[key] = json.loads(json.dumps(described, default=str))
 
 
-def _without_objects(value: Any) -> Any:
-    """Drop defaults that YAML cannot hold, such as a lambda, so that the class's own apply again."""
-
-    def is_object(item: Any) -> bool:
-        if isinstance(item, list):
-            return any(map(is_object, item))
-        return isinstance(item, str) and item.startswith("Unable to serialize instance")
-
-    if isinstance(value, dict):
-        return {name: _without_objects(item) for name, item in value.items() if not is_object(item)}
-    return [_without_objects(item) for item in value] if isinstance(value, list) else value
-
-
-def _qualify(spec: Any, home: ModuleType) -> None:
-    """Resolve a bare name to torch's class, even if bitsandbytes or DeepSpeed has one of the same name."""
-    if not isinstance(spec, dict) or not isinstance(name := spec.get("class_path"), str) or not hasattr(home, name):
-        return
-    arguments = spec["init_args"] if isinstance(spec.get("init_args"), dict) else {}
-    spec["class_path"] = f"{'lightning.pytorch.cli' if 'monitor' in arguments else home.__name__}.{name}"
-    for inner in arguments.get("schedulers") or ():
-        _qualify(inner, home)
-
-
-def _take_inner_schedulers(values: dict[str, Any]) -> Any:
-    """Remove the schedulers inside SequentialLR or ChainedScheduler, which the parser refuses without an optimizer."""
-    scheduler = values.get("lr_scheduler")
-    arguments = scheduler.get("init_args") if isinstance(scheduler, dict) else None
-    if not isinstance(arguments, dict) or "schedulers" not in arguments:
-        return None
-    inner, arguments["schedulers"] = arguments["schedulers"], []
-    return inner
-
-
-def _for_file(value: Any, secrets: Secrets) -> Any:
-    if isinstance(value, dict):
-        return {name: _for_file(item, secrets) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_for_file(item, secrets) for item in value]
-    if isinstance(value, str):
-        value = Secrets({name: escape(secret) for name, secret in secrets.values.items()}).mask(escape(value))
-    return secrets.mask(value)
+def _only_in(first: Any, second: Any) -> list[tuple[str, ...]]:
+    """The keys of `first` that `second` lacks."""
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return []
+    inner = [(name, *key) for name in first if name in second for key in _only_in(first[name], second[name])]
+    return [(name,) for name in first if name not in second] + inner

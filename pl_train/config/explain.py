@@ -7,15 +7,15 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
+from pl_train.compat import old_package
+from pl_train.compat.cli_parser import Parser
 from pl_train.config.interpolation import leaves
 from pl_train.config.layers import Layers
-from pl_train.errors import ConfigError, suggest
+from pl_train.errors import ConfigError, MayNeedCli, suggest
+from pl_train.runtime.isolation import lasting
 from pl_train.runtime.yaml_files import Key
 
-ONE_LINE_CHANGE = (
-    "derives from pytorch_lightning, which does not mix with the lightning package that pl-train runs on.\n"
-    "Change `import pytorch_lightning as pl` to `import lightning.pytorch as pl`."
-)
+HYDRA = " Hydra's keys have counterparts: see docs/migrating.md."
 
 
 def import_class(path: str) -> Any:
@@ -39,26 +39,38 @@ def import_class(path: str) -> Any:
 
 
 def refuse_old_package(cls: Any) -> None:
-    if any(base.__module__.startswith("pytorch_lightning.") for base in getattr(cls, "__mro__", ())):
-        raise ConfigError(f"{cls.__name__} {ONE_LINE_CHANGE}")
+    if old_package.is_old(cls):
+        raise ConfigError(f"{cls.__name__} {old_package.TOO_EARLY}")
 
 
-def check_classes(values: dict[str, Any], layers: Layers) -> None:
+def import_classes(values: dict[str, Any], layers: Layers) -> None:
     for key, path in leaves(values):
-        if key and key[-1] == "class_path" and isinstance(path, str) and "." in path:
+        if key and key[-1] == "class_path" and isinstance(path, str) and "." in path and "${" not in path:
             try:
-                refuse_old_package(import_class(path))
+                with lasting((Path.cwd(), path.rpartition(".")[0])):
+                    refuse_old_package(import_class(path))
             except ConfigError as error:
-                raise ConfigError(f"{layers.origin(key)}: {'.'.join(key)}: {error}") from None
+                message = f"{layers.origin(key)}: {'.'.join(key)}: {error}"
+                raise MayNeedCli(message, is_certain=path.startswith("__main__.")) from None
 
 
 def unknown_key(key: Key, valid: list[str], layers: Layers) -> ConfigError:
     hint = suggest(key[-1], valid) or f" Valid here: {', '.join(valid[:20])}{', ...' if len(valid) > 20 else ''}."
-    return ConfigError(f"{layers.origin(key)}: unknown key {'.'.join(key)}.{hint if valid else ''}")
+    hint = HYDRA if key[-1] in ("_target_", "_partial_", "defaults") else hint if valid else ""
+    message = f"{layers.origin(key)}: unknown key {'.'.join(key)}.{hint}"
+    return ConfigError(message) if key[0] in ("model", "data", "trainer") else MayNeedCli(message)
 
 
-def explain(message: str, layers: Layers, known: list[str]) -> tuple[Key, ConfigError]:
-    """The key that jsonargparse's `message` is about, and the short error. `known` lists all our dotted keys."""
+def explain(message: str, layers: Layers, known: list[str], parser: Parser) -> tuple[Key, ConfigError]:
+    """The key that jsonargparse's `message` is about, and the short error. `known` lists all dotted keys."""
+    if subcommand := parser.subcommand:
+        message = re.sub(rf"""(?<=["' ]){subcommand}\.(?=\w)""", "", message)
+        message = re.sub(rf"Subcommand '{subcommand}' does not accept option ('[^']*')", r"Option \1", message)
+    for name in ("model", "data"):
+        if f'Parser key "{name}"' in message and _lacks_class(layers.values.get(name)) and name in parser.classes:
+            problem = f"{layers.origin((name,))}: {name} has arguments, but no class_path."
+            problem += HYDRA * any(key[-1] == "_target_" for key in layers.origins)
+            return (name,), MayNeedCli(problem, is_certain=not problem.endswith(HYDRA))
     # The innermost complaint comes first; what follows it is about the other members of a union.
     unknown = re.search(r"(?:Group '([^']*)' does not accept option|Option) '([^']*)'(?: is not accepted)?", message)
     required = re.search(r"arguments are required: (.*)", message)
@@ -73,14 +85,22 @@ def explain(message: str, layers: Layers, known: list[str]) -> tuple[Key, Config
         prefix = "".join(f"{part}." for part in parts[:-1])
         siblings = [name.removeprefix(prefix).split(".")[0] for name in known if name.startswith(prefix)]
         key = _find(parts, layers)
-        return key, unknown_key(key, _arguments(classes[-1]) if classes else list(dict.fromkeys(siblings)), layers)
+        return key, unknown_key(key, arguments_of(classes[-1]) if classes else list(dict.fromkeys(siblings)), layers)
     key = _find(parts, layers)
     if required:
         problem = f"{classes[-1] + ' needs' if classes else 'missing'} a value for {required[1]}."
+        if required[1] in ("params", "optimizer"):
+            problem += " If your code passes it later, annotate the argument as OptimizerCallable."
     else:
         problem = _wrong_value(message[message.rfind("Parser key") :] if parts else message)
     origin, name = layers.origin(key), ".".join(key)
-    return key, ConfigError(": ".join(filter(None, [origin, name * (origin != f"--{name}"), problem])))
+    text = ": ".join(filter(None, [origin, name * (origin != f"--{name}"), problem]))
+    is_bare_name = problem.startswith("no class") and key[:1] in (("model",), ("data",))
+    return key, MayNeedCli(text, is_certain=is_bare_name) if required or "no class" in problem else ConfigError(text)
+
+
+def _lacks_class(spec: Any) -> bool:
+    return isinstance(spec, dict) and "class_path" not in spec
 
 
 def _up_to_first_unknown(parts: list[str], known: list[str]) -> list[str]:
@@ -107,7 +127,7 @@ def _wrong_value(message: str) -> str:
     return f"expected {types}, but got {given[1][:80]!r}.{hint}"
 
 
-def _arguments(class_path: str) -> list[str]:
+def arguments_of(class_path: str) -> list[str]:
     added = ArgumentParser().add_class_arguments(import_class(class_path), fail_untyped=False)
     return list(dict.fromkeys(name.split(".")[0] for name in added))
 
@@ -116,11 +136,3 @@ def _find(parts: list[str], layers: Layers) -> Key:
     """The key as the user's config has it, given jsonargparse's name, which lacks `init_args` and list positions."""
     matches = [key for key in layers.origins if [p for p in key if p != "init_args" and not p.isdigit()] == parts]
     return next((key for key in matches if key[-1] != "init_args"), tuple(parts))
-
-
-def refusal_inside(error: BaseException) -> ConfigError:
-    """Unwrap the `ConfigError` that a settings class has raised from the parser's own errors."""
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, ConfigError):
-        cause = cause.__cause__ or cause.__context__
-    return cause if isinstance(cause, ConfigError) else ConfigError(_wrong_value(str(error)))

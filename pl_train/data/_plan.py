@@ -1,5 +1,6 @@
 """Shared by the data helpers: a batch sampler whose order depends only on the seed and the epoch."""
 
+import copy
 import itertools
 import math
 import os
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch import distributed
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, default_collate
 
 from pl_train.errors import ConfigError, suggest
 
@@ -26,6 +27,8 @@ class ShardedSampler(DistributedSampler[Any]):
     It subclasses `DistributedSampler` so that Lightning sets its epoch and does not shard it again.
     """
 
+    is_undivided = False  # whether it yields what one process would
+
     def __init__(self) -> None:
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         self.epoch = 0
@@ -33,14 +36,36 @@ class ShardedSampler(DistributedSampler[Any]):
     # Looked up on each use, because a loader may be built before the process group exists.
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return ranks()[0]
+        return 0 if self.is_undivided else ranks()[0]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return ranks()[1]
+        return 1 if self.is_undivided else ranks()[1]
 
     def generator(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+
+    def pl_train_for_evaluation(self) -> Sampler[Any]:
+        """Return the sampler to validate or test with. Evaluation shards that itself, without padding."""
+        undivided = copy.copy(self)
+        undivided.is_undivided = True
+        return _Ordinary(undivided)
+
+
+class _Ordinary(Sampler[Any]):
+    """Hides that `source` is a `DistributedSampler`."""
+
+    def __init__(self, source: ShardedSampler) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.source)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.source.set_epoch(epoch)
 
 
 def repeat_passes(one_pass: Callable[[int], Any], length: int, start: int) -> Iterator[Any]:

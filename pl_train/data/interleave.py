@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 from pl_train.data._plan import ShardedSampler, apportion, check_ratios, fetch, indexed_length, repeat_passes
 from pl_train.errors import ConfigError
@@ -55,6 +55,10 @@ class _Interleave(ShardedSampler):
 
     def __len__(self) -> int:
         return self.steps or sum(n for name, n in self._lengths().items() if not self.ratios or self.ratios[name])
+
+    def pl_train_for_evaluation(self) -> Sampler[Any]:
+        is_divided = any(isinstance(source.sampler, DistributedSampler) for source in self.sources)
+        return self if is_divided else super().pl_train_for_evaluation()
 
     def _one_pass(self, index: int, number: int) -> list[Any]:
         return self.sources[index].one_pass(number, seed=int(self.generator(index, number).integers(2**32)))

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, DataLoader, Dataset
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset, Sampler, SequentialSampler
 
 from pl_train.data._plan import ShardedSampler, apportion, batch_loader, check_ratios, indexed_length, repeat_passes
 from pl_train.errors import ConfigError
@@ -25,6 +25,11 @@ class _Mix(ShardedSampler):
     def __len__(self) -> int:
         samples = sum(length for name, length in zip(self.names, self.lengths, strict=True) if self.ratios[name])
         return self.steps or math.ceil(samples / (self.batch_size * self.num_replicas))
+
+    def pl_train_for_evaluation(self) -> Sampler[Any]:
+        if self.steps or [self.ratios[name] for name in self.names] != self.lengths:
+            return super().pl_train_for_evaluation()
+        return BatchSampler(SequentialSampler(range(sum(self.lengths))), self.batch_size, drop_last=False)
 
     def _one_pass(self, source: int, number: int) -> np.ndarray:
         return sum(self.lengths[:source]) + self.generator(source, number).permutation(self.lengths[source])

@@ -1,5 +1,6 @@
 """`activation_checkpointing`: Recompute the activations of these module classes."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,12 +27,18 @@ class ActivationCheckpointing(Feature):
 
     def on_model_ready(self, trainer: Trainer) -> None:
         children = list(trainer.lightning_module.modules())[1:]
-        present = {type(child).__name__ for child in children if type(child).forward is not nn.Module.forward}
+        children = [child for child in children if type(child).forward is not nn.Module.forward]
+        present = {type(child).__name__ for child in children}
+
+        def is_named(child: nn.Module, name: str) -> bool:
+            kinds = [type(child)] if name in present else type(child).__mro__[: type(child).__mro__.index(nn.Module)]
+            return name in (kind.__name__ for kind in kinds)
+
         for name in self.settings:
-            if name not in present:
+            if not any(is_named(child, name) for child in children):
                 hint = suggest(name, present) or f" It has {', '.join(sorted(present)[:12])}."
                 raise ConfigError(f"activation_checkpointing: the model calls no module of class {name}.{hint}")
-        chosen = [child for child in children if type(child).__name__ in self.settings]
+        chosen = [child for child in children if any(is_named(child, name) for name in self.settings)]
         for child in chosen:
             forward = wrap_forward(child, self.context.cleanup)
             forward.run = partial(_checkpointed, child, forward.__wrapped__)
@@ -48,7 +55,7 @@ def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any,
 
 
 class _Repeatable:
-    """A `forward` whose later calls see the first one's RNG state and buffers, so BatchNorm counts a batch once."""
+    """A `forward` whose later calls see the first one's RNG state, buffers and caches, and leave no trace."""
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         self.forward, self.has_run = forward, False
@@ -62,8 +69,9 @@ class _Repeatable:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.has_run:
-            self.has_run = True
+            self.has_run, self.first_inputs = True, _with_own_caches((args, kwargs))
             return self.forward(*args, **kwargs)
+        args, kwargs = _with_own_caches(self.first_inputs)
         buffers = [(child, name, getattr(child, name)) for child, name, _ in self.buffers]
         _set_buffers([(child, name, buffer.clone()) for child, name, buffer in self.buffers])
         try:
@@ -72,6 +80,19 @@ class _Repeatable:
                 return self.forward(*args, **kwargs)
         finally:
             _set_buffers(buffers)
+
+
+def _with_own_caches(value: Any) -> Any:
+    """`value` with a copy of each of transformers' key-value caches, which a layer appends to. Tensors are shared."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_own_caches, value))
+    if type(value) is dict:
+        return {name: _with_own_caches(item) for name, item in value.items()}
+    if not any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__):
+        return value
+    copied = copy.copy(value)
+    vars(copied).update(_with_own_caches(vars(value)))
+    return copied
 
 
 def _set_buffers(buffers: list[tuple[nn.Module, str, Tensor]]) -> None:

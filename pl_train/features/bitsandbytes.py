@@ -1,7 +1,9 @@
-"""`bitsandbytes`: true for 8-bit Adam; also int8 frozen layers."""
+"""`bitsandbytes`: true for 8-bit Adam; also frozen layers in int8 or NF4."""
 
+import re
 import sys
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -12,12 +14,16 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
+from pl_train.compat import adapters, pretrained
+from pl_train.compat.patching import replaced
+from pl_train.compat.quantized import Quantized, quantized_layers
 from pl_train.errors import ConfigError
 from pl_train.feature import SHAPES_MODEL, Config, Context, Feature, Section
 from pl_train.runtime import checkpoint_io
 
 NOT_IN_8BIT = ("amsgrad", "maximize", "differentiable")
 ONLY_ADAM = "Only Adam and AdamW have 8-bit versions here."
+OF_INTEGERS = re.compile("only Tensors of floating point|output type Char|must match the size of tensor")
 STABLE_DAMAGES = (
     "bitsandbytes.embedding: stable adds a new LayerNorm after each table, which damages pretrained weights.\n"
     "It is for training from scratch. Use `embedding: true` here."
@@ -32,23 +38,28 @@ class Settings(Section):
         optimizer: Replace Adam and AdamW with their 8-bit versions.
         embedding: Keep the optimizer state of embedding tables in 32 bits. `stable` also adds a LayerNorm to each,
             which is for training from scratch only.
-        linear: Hold frozen linear layers in int8.
+        linear: Hold frozen linear layers in `int8`, which true also means, or in 4-bit `nf4`.
     """
 
     optimizer: bool | None = None
     embedding: bool | Literal["stable"] | None = None
-    linear: bool = False
+    linear: bool | Literal["int8", "nf4"] = False
 
     is_optional = True
 
     @property
     def changes_model(self) -> bool:
-        return self.linear or self.embedding == "stable"
+        return bool(self.linear) or self.embedding == "stable"
+
+    def unusable_on_mps(self, command: str) -> list[str]:
+        needs_kernels = self.linear or (command == "fit" and self.optimizer is not False)
+        return ["bitsandbytes"] if needs_kernels else []
 
     def validate(self, config: Config, command: str, ranks: int) -> None:
         if self.embedding == "stable" and config.settings.weights and not _starts_from_stable_embeddings(config):
             raise ConfigError(STABLE_DAMAGES)
-        name = (config.values["optimizer"] or {}).get("class_path", "torch.optim.Adam")
+        spec = config.values["optimizer"]
+        name = (spec if isinstance(spec, dict) else {}).get("class_path", "torch.optim.Adam")
         has_8bit_version = name in ("torch.optim.Adam", "torch.optim.AdamW") or name.startswith("bitsandbytes.")
         needs_it = not self.changes_model if self.optimizer is None else self.optimizer
         if command == "fit" and needs_it and not has_8bit_version:
@@ -59,7 +70,7 @@ class Settings(Section):
 
 def _starts_from_stable_embeddings(config: Config) -> bool:
     """Whether `weights` come from an earlier stage that had stable embeddings itself."""
-    path = config.settings.weights.file()
+    path = config.settings.weights.files()[0]
     checkpoint = checkpoint_io.load(path, config.settings.trusted, lazily=True) if path.suffix == ".ckpt" else {}
     earlier = checkpoint_io.entries(checkpoint).get("config", {})
     return (earlier.get("bitsandbytes") or {}).get("embedding") == "stable"
@@ -128,7 +139,7 @@ class EmbeddingSwap(Feature):
 
 
 class EightBit(Feature):
-    """Turns Adam and AdamW into their 8-bit versions, and frozen linear layers into int8."""
+    """Turns Adam and AdamW into their 8-bit versions, and frozen linear layers into int8 or NF4."""
 
     commands = SHAPES_MODEL
     before = {"Speed": "it must not fuse an optimizer that is then replaced"}
@@ -137,6 +148,12 @@ class EightBit(Feature):
         super().__init__(context)
         self._done: list[str] = []
         self._saved_bytes = 0
+        self._while_building = context.cleanup.enter_context(ExitStack())
+        if self.settings and self.settings.linear == "nf4":
+            config = context.config
+            name = (config.values["model"] or {}).get("class_path", "").rpartition(".")[2]
+            request = pretrained.Request(name, config.settings.params.freeze, self._quantize)
+            self._while_building.enter_context(replaced(pretrained, "request", request))
 
     def describe(self) -> dict[str, str]:
         return {"8-bit": f"{', '.join(self._done)}; saves {self._saved_bytes / 1e6:,.2f} MB"} if self._done else {}
@@ -146,14 +163,42 @@ class EightBit(Feature):
         if count := len(self.find(EmbeddingSwap).tables):
             kind = "stable embedding" if self.settings.embedding == "stable" else "embedding"
             self._done.append(f"{count} {kind}{'s' * (count > 1)} with 32-bit state")
+        self._while_building.close()
         if self.settings.linear:
-            layers = _frozen_linears(module)
-            if not layers:
-                raise ConfigError("bitsandbytes.linear: there is no frozen nn.Linear. Freeze some with params.freeze.")
-            self._saved_bytes += sum(layer.weight.numel() * (layer.weight.element_size() - 1) for layer in layers)
-            for layer in layers:
-                swaps().convert_to_int8(layer)
-            self._done.append(f"{len(layers)} frozen linear layer{'s' * (len(layers) > 1)} in int8")
+            self._quantize_frozen(module)
+
+    def _quantize_frozen(self, module: LightningModule) -> None:
+        owners = Counter(id(parameter) for child in module.modules() for parameter in child.parameters(recurse=False))
+        left_alone, of_adapters = 0, adapters.own_layers(module)
+        # What has been frozen since an object was trained is evaluated as it was trained.
+        is_object = "model" in self.context.config.objects or self.context.edited is not None
+        trained_as = quantized_layers(module) if is_object and self.context.command != "fit" else []
+        for layer in trained_as or (each for each in module.modules() if each not in of_adapters):
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            if weight is not None and not weight.requires_grad:
+                if owners[id(weight)] == 1:
+                    self._quantize(layer)
+                left_alone += isinstance(layer, nn.Linear) and not isinstance(layer, Quantized)
+        if not (layers := quantized_layers(module)):
+            why = f"All {left_alone} are tied or of a subclass." if left_alone else "Freeze some with params.freeze."
+            raise ConfigError(f"bitsandbytes.linear: there is no frozen nn.Linear to quantize. {why}")
+        self._saved_bytes += sum(each.weight.nbytes - sum(part.nbytes for part in each.stored) for each in layers)
+        others = f" ({left_alone} tied or of a subclass left alone)" * bool(left_alone)
+        self._done.append(f"{len(layers)} frozen linear layer{'s' * (len(layers) > 1)} in {layers[0].label}{others}")
+
+    def on_failure(self, error: BaseException) -> None:
+        if self.settings.linear and isinstance(error, RuntimeError) and OF_INTEGERS.search(str(error)):
+            error.add_note(
+                "bitsandbytes.linear holds frozen weights as packed integers, which cannot be unfrozen or updated."
+            )
+
+    def _quantize(self, layer: nn.Module) -> None:
+        kind = swaps().quantized_class(layer, self.settings.linear == "nf4")
+        if isinstance(layer, Quantized):
+            if kind is None or kind.label != layer.label:
+                raise ConfigError(f"bitsandbytes.linear: this model object is in {layer.label}. Build it anew.")
+        elif kind:
+            kind.convert(layer, checkpoint_io.checksum)
 
     def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         tables = [table.weight for table in self.find(EmbeddingSwap).tables]
@@ -183,10 +228,3 @@ def _blocker(optimizer: Optimizer) -> str | None:
         return f"the optimizer is {name}"
     used = [option for option in NOT_IN_8BIT if any(group.get(option) for group in optimizer.param_groups)]
     return f"{name} uses {used[0]}, which its 8-bit version lacks" if used else None
-
-
-def _frozen_linears(module: LightningModule) -> list[nn.Linear]:
-    """The frozen, untied linear layers. Subclasses are left alone, as their owners may read the weight."""
-    owners = Counter(id(parameter) for child in module.modules() for parameter in child.parameters(recurse=False))
-    layers: list[Any] = [each for each in module.modules() if type(each) in (nn.Linear, swaps().Int8Linear)]
-    return [layer for layer in layers if not layer.weight.requires_grad and owners[id(layer.weight)] == 1]

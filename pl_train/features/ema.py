@@ -5,12 +5,18 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from pl_train.errors import ConfigError
-from pl_train.feature import Config, Context, Feature, Section
-from pl_train.runtime.checkpoint_io import entries
+from pl_train.compat.callbacks import to_be_pruned
+from pl_train.errors import ConfigError, abbreviate
+from pl_train.feature import SHAPES_MODEL, Config, Context, Feature, Section, Start
+from pl_train.features.checkpoint.final_weights import FinalWeights
+from pl_train.features.guard import Guard
+from pl_train.hooks import user_callbacks
+from pl_train.runtime.checkpoint_io import entries, peek, unaveraged
+from pl_train.runtime.tensors import tensors_of
 
 
 @dataclass
@@ -33,18 +39,26 @@ class Settings(Section):
         if command == "fit" and config.settings.zero and config.settings.zero.stage == 3:
             raise ConfigError("ema needs whole weights on each rank, and zero.stage 3 shards them.")
 
+    def check_start(self, config: Config, command: str, start: Start) -> None:
+        if command != "fit" and config.asks_for("ema"):
+            saved = entries(peek(start.ckpt_path, config.settings.trusted)) if start.ckpt_path else {}
+            if not saved.get("trained") and not saved.get("config", {}).get("ema"):
+                raise ConfigError(f"ema: there is no average to use in {start.source}. It is kept during `fit`.")
+
 
 class TrainedWeights(Feature):
-    """Resumes from the trained weights, not from their average, even if `ema` has been switched off since."""
+    """Resumes from the trained weights, not from their average. An evaluation with `--ema false` uses them too."""
+
+    commands = SHAPES_MODEL
 
     def is_enabled(self) -> bool:
         return True
 
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-        trained = entries(checkpoint).get("trained")
-        if trained and trainer.state.fn == "fit":
-            state = checkpoint["state_dict"]
-            entries(checkpoint)["averages"] = {name: state[name] for name in trained if name in state}
+        context, saved, state = self.context, entries(checkpoint), checkpoint.get("state_dict", {})
+        is_resume = context.command == "fit" and trainer.state.fn == "fit"
+        if (trained := unaveraged(checkpoint)) and (is_resume or context.config.turns_off("ema")):
+            saved["averages"] = {name: state[name] for name in trained if name in state} | saved.get("averages", {})
             state.update(trained)
 
 
@@ -55,21 +69,30 @@ class Ema(Feature):
     """
 
     before = {"TrainableOnly": "the average must be in `state_dict` before frozen weights are dropped"}
-    saves = {"trained": "The trained weights, where `state_dict` holds their average."}
+    requires = ("checkpoint", "guard")
+    saves = {
+        "trained": "The trained weights, where `state_dict` holds their average.",
+        "averages": "The average in 32 bits, where `state_dict` holds it in 16.",
+    }
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._averages: dict[str, Tensor] = {}
+        self._held: dict[str, Tensor] | None = None  # the trained weights, while the average is swapped in
         self._step = 0
-        self._is_swapped = False
 
     def describe(self) -> dict[str, str]:
         return {"ema": f"decay {self.settings.decay}"}
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        prunings = [each for each in user_callbacks(trainer) if isinstance(each, ModelPruning)]
+        if any(weight.requires_grad for each in prunings for weight in to_be_pruned(each)):
+            raise ConfigError("ema cannot average the weights that ModelPruning renames and resets. Use one of them.")
+
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         names, device = _averaged(pl_module, frozen_too=True), trainer.strategy.root_device
         saved = entries(checkpoint).get("averages", {})
-        self._averages = {name: each.to(device, copy=True) for name, each in saved.items() if name in names}
+        self._averages = {name: _widened(each).to(device, copy=True) for name, each in saved.items() if name in names}
         self._step = checkpoint["global_step"]
 
     @torch.no_grad()
@@ -77,13 +100,31 @@ class Ema(Feature):
         if trainer.global_step == self._step:
             return
         self._step = trainer.global_step
+        if self.find(Guard).changes_nothing(trainer):
+            return
         current = _averaged(pl_module)
-        known = [(each, self._averages[name]) for name, each in current.items() if name in self._averages]
+        self._refuse_replaced(self._averages | current)
+        known = [
+            (_widened(each), current[name].requires_grad, self._averages[name])
+            for name, each in current.items()
+            if name in self._averages
+        ]
         # The guard restores a skipped step's statistics only after this. `where` leaves them out without a host sync.
-        latest = [each if each.requires_grad else each.where(each.isfinite().all(), average) for each, average in known]
+        latest = [
+            each if is_trained else each.where(each.isfinite().all(), average) for each, is_trained, average in known
+        ]
         if known:
-            get_ema_multi_avg_fn(self.settings.decay)([average for _, average in known], latest, None)
-        self._averages |= {name: each.detach().clone() for name, each in current.items() if name not in self._averages}
+            get_ema_multi_avg_fn(self.settings.decay)([average for *_, average in known], latest, None)
+        self._averages |= {
+            name: _widened(each).detach().clone() for name, each in current.items() if name not in self._averages
+        }
+
+    def _refuse_replaced(self, current: dict[str, Tensor]) -> None:
+        lost = [
+            name for name, each in self._averages.items() if name not in current or current[name].shape != each.shape
+        ]
+        if lost:
+            raise ConfigError(f"ema cannot go on, as training has renamed, removed or reshaped {abbreviate(lost)}.")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._swap(pl_module, True)
@@ -93,28 +134,51 @@ class Ema(Feature):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._swap(pl_module, True)
+        for other in self.context.features:
+            if isinstance(other, FinalWeights):
+                other.on_train_end(trainer, pl_module)  # last.ckpt has the average too, so this is no change
 
     @torch.no_grad()
     def _swap(self, module: LightningModule, to_average: bool) -> None:
-        if to_average != self._is_swapped:
-            self._is_swapped = to_average
-            current = _averaged(module, frozen_too=True)
+        if to_average == (self._held is not None):
+            return
+        current = _averaged(module, frozen_too=True)
+        self._refuse_replaced(current)
+        if self._held is None:
+            # An average of the same type can hold the trained weights meanwhile, which saves a copy of the model.
+            self._held = {}
             for name, average in self._averages.items():
                 held = current[name].clone()
                 current[name].copy_(average)
-                average.copy_(held)
+                self._held[name] = average.copy_(held) if average.dtype == held.dtype else held
+        else:
+            for name, held in self._held.items():
+                swapped_in = current[name].clone()
+                current[name].copy_(held)
+                if held is self._averages[name]:
+                    held.copy_(swapped_in)
+            self._held = None
 
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        pl_module = trainer.lightning_module
-        if self._is_swapped:
+        module, state = trainer.lightning_module, checkpoint["state_dict"]
+        first_names = {id(each): name for name, each in _averaged(module, frozen_too=True).items()}
+        names = {name: first_names.get(id(each), "") for name, each in tensors_of(module).items() if name in state}
+        names = {name: first for name, first in names.items() if first in self._averages}
+        wide = {name: self._averages[first] for name, first in names.items()}
+        wide = {name: each for name, each in wide.items() if each.dtype != state[name].dtype}
+        if self._held is None:
+            trained = {name: state[name] for name in names}
+            state.update({name: self._averages[first].to(state[name].dtype) for name, first in names.items()})
+        elif "optimizer_states" in checkpoint:
+            trained = {name: self._held[first] for name, first in names.items()}
+        else:
             return {}
-        current, state = _averaged(pl_module, frozen_too=True), checkpoint["state_dict"]
-        by_tensor = {id(current[name]): average for name, average in self._averages.items()}
-        named = [*pl_module.named_parameters(remove_duplicate=False), *pl_module.named_buffers(remove_duplicate=False)]
-        averages = {name: by_tensor[id(each)] for name, each in named if id(each) in by_tensor and name in state}
-        trained = {name: state[name] for name in averages}
-        state.update(averages)
-        return {"trained": trained}
+        return {"trained": trained} | ({"averages": wide} if wide else {})
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """In 16 bits, a step's small share would be rounded away."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
 
 
 def _averaged(module: LightningModule, frozen_too: bool = False) -> dict[str, Tensor]:

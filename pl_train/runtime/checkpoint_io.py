@@ -6,21 +6,27 @@ import enum
 import errno
 import os
 import pickle
+import re
 import sys
 import zipfile
 import zlib
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PosixPath, PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from omegaconf import Container, OmegaConf
 
+from pl_train.compat import loop_state, old_package
 from pl_train.errors import ConfigError, TrainingError
-from pl_train.runtime.files import atomic_path
+from pl_train.runtime.files import atomic_path, remove, require_unmoved
+from pl_train.runtime.remote.local_copy import fetched
+from pl_train.runtime.remote.urls import shown
 from pl_train.runtime.run_dir import refuse_newer
 from pl_train.runtime.secrets import Secrets
 
@@ -33,6 +39,8 @@ DATA_TYPES: list[Any] = [
     *(Path, PosixPath, PurePosixPath, Namespace, datetime.timedelta, datetime.datetime, datetime.date),
     *(range, slice, frozenset),
 ]
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+PICKLED_NAME = re.compile(rb"c[\w.]+\n[\w.]+\n")  # matches each GLOBAL instruction, and perhaps some data
 _DROPPED = object()
 
 
@@ -45,9 +53,33 @@ def entries(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint.get(KEY, {})
 
 
+def step_of(checkpoint: dict[str, Any]) -> int:
+    """The step that `checkpoint` is the state before."""
+    position, global_step = entries(checkpoint).get("position"), checkpoint.get("global_step", 0)
+    step = loop_state.next_step_in(checkpoint, position)
+    # A ModelCheckpoint saves after the update, but before Lightning has counted the step.
+    return global_step if position is None and global_step == step + 1 else step
+
+
+def counted_step(checkpoint: dict[str, Any]) -> int | None:
+    """`step_of`, or None if Lightning makes the counters up as it loads them, as for a checkpoint from before 1.6."""
+    return step_of(checkpoint) if "loops" in checkpoint else None
+
+
+def own_setting(checkpoint: Mapping[str, Any], key: str) -> Any:
+    """The value that one of our keys had in the run that wrote `checkpoint`."""
+    config = entries(checkpoint).get("config", {})
+    return config[KEY][key] if key in (config.get(KEY) or {}) else config.get(key)
+
+
 def left_out(checkpoint: Mapping[str, Any]) -> dict[str, int]:
     """The checksums, by name, of the frozen weights that the checkpoint's `state_dict` lacks."""
     return entries(checkpoint).get("left_out", {})
+
+
+def unaveraged(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The trained weights, where `state_dict` holds their moving average."""
+    return entries(checkpoint).get("trained", {})
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -66,8 +98,8 @@ def load(path: Path, trusted: bool, lazily: bool = False) -> Any:
     """Read `path`. `lazily` memory-maps its tensors."""
     if path.is_dir():
         path = path / "meta.pt"  # all but the tensors of a sharded checkpoint
-    if not path.is_file():
-        raise ConfigError(f"There is no checkpoint at {path}.")
+    if not fetched(path).is_file():
+        raise ConfigError(f"There is no checkpoint at {shown(path)}.")
     is_zip = zipfile.is_zipfile(path)
     try:
         enums, foreign = _foreign_types(path) if is_zip and not trusted else ([], [])
@@ -95,6 +127,7 @@ def load(path: Path, trusted: bool, lazily: bool = False) -> Any:
 
 def verify(path: Path) -> None:
     """Check each tensor's checksum, which `torch.load` does not."""
+    fetched(path)
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -151,29 +184,56 @@ class SafeCheckpointIO(TorchCheckpointIO):
         super().__init__()
         self.secrets, self.trusted = secrets, trusted
         self._warned = trusted
+        self._plain_names: set[bytes] = set()  # of the classes and functions in files that were found to be plain data
+        self._diverted: dict[Path, Callable[[dict[str, Any]], None]] = {}
+
+    @contextmanager
+    def diverted(self, path: Path, take: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+        """In the block, a checkpoint for `path` goes to `take` instead."""
+        self._diverted[path] = take
+        try:
+            yield
+        finally:
+            del self._diverted[path]
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         checkpoint = {name: value for name, value in checkpoint.items() if not name.endswith("hparams_type")}
         for name in HYPERPARAMETERS:
             if name in checkpoint:
-                checkpoint[name] = self.secrets.mask(plain(checkpoint[name]))
+                checkpoint[name] = old_package.loadable(self.secrets.mask_parts(plain(checkpoint[name])))
         if "://" in str(path):
             super().save_checkpoint(checkpoint, path, storage_options)
-            return
-        path = Path(path)
+        elif take := self._diverted.get(Path(path)):
+            take(checkpoint)
+        else:
+            self.write(Path(path), partial(torch.save, checkpoint))
+
+    def write(
+        self, path: Path, dump: Callable[[IO[bytes]], Any], pickled: bytes = b"", is_lasting: bool = True
+    ) -> None:
+        """Have `dump` write the file. Its `pickled` part, if that is at hand, saves reading it again."""
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_path(path) as partial, partial.open("wb") as file:
-                torch.save(checkpoint, file)
+            if not path.parent.exists():
+                require_unmoved(path)
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_path(path, is_lasting) as temporary, temporary.open("wb") as file:
+                dump(file)
         except (OSError, RuntimeError) as error:
             # torch reports a failed write as a RuntimeError of its own, with the OSError as its context.
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):
                 raise
             raise cannot_write(path, cause) from None
-        if not self._warned and (foreign := _foreign_types(path)[1]):
+        names = set(PICKLED_NAME.findall(pickled))
+        if self._warned or (pickled and names <= self._plain_names):
+            return
+        self._plain_names |= names
+        if foreign := _foreign_types(path)[1]:
             self._warned = True
             print(f"The checkpoint holds {', '.join(foreign[:3])}, so loading it will take `--weights_only false`.")
+
+    def remove_checkpoint(self, path: Any) -> None:
+        super().remove_checkpoint(path) if "://" in str(path) else remove(Path(path))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         if "://" in str(path):
@@ -181,6 +241,6 @@ class SafeCheckpointIO(TorchCheckpointIO):
         return load(Path(path), self.trusted or weights_only is False)
 
 
-def cannot_write(path: Path, error: OSError) -> TrainingError:
-    advice = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Fix the error"
+def cannot_write(path: Path | str, error: OSError) -> TrainingError:
+    advice = "Free some space" if error.errno in NO_SPACE else "Fix the error"
     return TrainingError(f"Cannot write {path}: {error.strerror}. Earlier checkpoints are intact. {advice} and rerun.")

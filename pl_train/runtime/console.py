@@ -1,8 +1,9 @@
 """What a command prints: a copy goes to the log, secrets are masked, and the progress line stays out of both."""
 
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -22,14 +23,23 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")
 
 
+@contextmanager
+def unless_closed(stream: IO[str]) -> Iterator[None]:
+    """If the block cannot write to `stream`, as after `| head` or a lost terminal, discard all later output too."""
+    try:
+        yield
+    except OSError:
+        with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class Console:
     """Captures stdout and stderr while a command runs, and owns the status line."""
 
-    def __init__(self, secrets: Secrets, is_silent: bool) -> None:
-        self.secrets, self.is_silent = secrets, is_silent
-        self.is_notebook = type(sys.stdout).__module__.startswith("ipykernel")
-        self.is_live = not is_silent and (self.is_notebook or sys.stdout.isatty())
-        self._screen = sys.stdout
+    def __init__(self, secrets: Secrets, is_silent: bool, screen: IO[str] | None = None) -> None:
+        self.secrets, self.is_silent, self.screen = secrets, is_silent, screen or sys.stdout
+        self.is_notebook = type(self.screen).__module__.startswith("ipykernel")
+        self.is_live = not is_silent and (self.is_notebook or self.screen.isatty())
         self._log: IO[str] | None = None
         self._status_width = 0
         self._is_mid_line = False
@@ -55,23 +65,25 @@ class Console:
         """Write to the log only. A full disk is left for the next checkpoint to report."""
         if self._log:
             with suppress(OSError):
-                self._log.write(self.secrets.mask(text))
+                self._log.write(self.secrets.hide(text))
 
     def show_status(self, line: str) -> None:
         """Replace the line at the bottom of the screen."""
         if self.is_live and not self._is_mid_line and (line or self._status_width):
             width = len(ESCAPES.sub("", line))
-            self._screen.write(f"\r{line}{' ' * (self._status_width - width)}" + ("" if line else "\r"))
-            self._screen.flush()
+            with unless_closed(self.screen):
+                self.screen.write(f"\r{line}{' ' * (self._status_width - width)}" + ("" if line else "\r"))
+                self.screen.flush()
             self._status_width = width
 
     def show(self, stream: IO[str], text: str) -> None:
         if not self.is_silent and text:
             self.show_status("")
-            stream.write(self.secrets.mask(text))
             self._is_mid_line = not text.endswith("\n")
-            if not self._is_mid_line:
-                stream.flush()  # a job's output file should not lag behind it
+            with unless_closed(stream):
+                stream.write(self.secrets.hide(text))
+                if not self._is_mid_line:
+                    stream.flush()  # a job's output file should not lag behind it
 
 
 class _Tee:
@@ -89,6 +101,13 @@ class _Tee:
                 self._terminal.log(ESCAPES.sub("", line) + "\n")
         self._pending = rest[max(0, rest.rfind("\r")) :]
         return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        with unless_closed(self._stream):
+            self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

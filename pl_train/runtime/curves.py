@@ -131,12 +131,38 @@ def style_axes(axes: "Axes", name: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def plot(rows: Sequence[Row], metrics: Sequence[str] | None = None) -> "Figure":
+def mean_and_deviation(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """At the steps that lie within all the curves. Beyond those, a mean would be of the runs that have lasted."""
+    steps = np.unique(np.concatenate([each[0] for each in curves]))
+    steps = steps[(steps >= max(each[0][0] for each in curves)) & (steps <= min(each[0][-1] for each in curves))]
+    steps = steps[np.unique(np.linspace(0, len(steps) - 1, min(len(steps), BUCKETS)).astype(int))]
+    values = np.array([np.interp(steps, *each) for each in curves])
+    return steps, values.mean(0), values.std(0, ddof=1)
+
+
+def draw_band(axes: "Axes", curves: Sequence[Curve], **style: Any) -> None:
+    """Their mean, with one standard deviation to each side. The axis fits the means, and the bands if it can."""
+    steps, mean, deviation = mean_and_deviation(curves)
+    draw(axes, (steps, mean), **style)
+    limits = axes.dataLim.frozen()
+    axes.fill_between(steps, mean - deviation, mean + deviation, **style).set(alpha=0.15, linewidth=0)
+    if axes.dataLim.y0 <= 0 < limits.y0:  # which would rule out a logarithmic axis
+        axes.dataLim.y0 = limits.y0
+
+
+def draw_parent(axes: "Axes", curve: Curve, own: Curve | None, **style: Any) -> "Line2D":
+    """The curve of the run that a branch has started from, joined to the branch's `own`."""
+    joined = (np.append(curve[0], own[0][:1]), np.append(curve[1], own[1][:1])) if own else curve
+    return draw(axes, joined, alpha=0.35, **style)
+
+
+def plot(rows: Sequence[Row], metrics: Sequence[str] | None = None, parent_rows: Sequence[Row] = ()) -> "Figure":
     """One run's curves: the named `metrics`, or all but the timings. `train_x` and `val_x` share a panel."""
     require_extra("matplotlib", "notebook", "Drawing curves")
     from matplotlib.figure import Figure
 
-    curves = curves_of(rows)
+    own, inherited = curves_of(rows), curves_of(parent_rows)
+    curves = inherited | own
     if metrics is None:
         names = sorted((name for name in curves if not name.startswith("time/")), key=importance)
     else:
@@ -154,7 +180,12 @@ def plot(rows: Sequence[Row], metrics: Sequence[str] | None = None) -> "Figure":
     for number, title in enumerate(titles, 1):
         axes = figure.add_subplot(down, across, number)
         # The longest curve goes underneath, where its noise hides no other.
-        lines = [draw(axes, curves[name], zorder=2 + 1 / len(curves[name][0])) for name in panels[title]]
+        lines = []
+        for order, name in enumerate(panels[title]):
+            style = {"color": f"C{order}", "zorder": 2 + 1 / len(curves[name][0])}
+            drawn = [draw(axes, own[name], **style)] if name in own else []
+            drawn += [draw_parent(axes, inherited[name], own.get(name), **style)] if name in inherited else []
+            lines.append(drawn[0])
         style_axes(axes, title)
         axes.set_title(printable(title if len(lines) > 1 else panels[title][0]), loc="left", parse_math=False)
         if len(lines) > 1:

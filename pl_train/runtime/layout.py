@@ -29,8 +29,12 @@ class Layout:
     launcher: str | None = None  # None if we start this node's ranks ourselves
     address: str = "127.0.0.1"
     port: int = 0
-    is_cpu: bool = True
+    accelerator: str = "cpu"
     timeout: timedelta = timedelta(minutes=30)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.accelerator == "cpu"
 
     @property
     def size(self) -> int:
@@ -41,10 +45,11 @@ class Layout:
         return self.node_rank * self.per_node + self.local_rank
 
 
-def find_layout(trainer: dict[str, Any]) -> Layout:
+def find_layout(trainer: dict[str, Any], sees_launcher: bool = True) -> Layout:
     """Read the layout from the `trainer` section and the launcher's environment, which must agree."""
-    accelerator, launched, devices = _accelerator(trainer["accelerator"]), _launched(), trainer["devices"]
-    is_cpu = type(accelerator).__name__ == "CPUAccelerator"
+    accelerator, devices = _accelerator(trainer["accelerator"]), trainer["devices"]
+    launched = _launched() if sees_launcher else None
+    kind = type(accelerator).__name__.removesuffix("Accelerator").lower()
     if launched and str(devices) in ("auto", "-1"):
         devices = launched.per_node
     elif devices == "auto":
@@ -52,10 +57,15 @@ def find_layout(trainer: dict[str, Any]) -> Layout:
     try:
         devices = accelerator.parse_devices(devices)
     except (MisconfigurationException, TypeError, ValueError) as error:
-        reason = "there is no GPU here, and on a CPU it is a number of processes" if is_cpu else str(error)
+        if launched and devices == launched.per_node and kind == "cuda":
+            raise ConfigError(_too_few_gpus(launched, accelerator.auto_device_count())) from None
+        reason = "there is no GPU here, and on a CPU it is a number of processes" if kind == "cpu" else str(error)
+        reason = "a Mac has one GPU. For several ranks, add `--trainer.accelerator cpu`" if kind == "mps" else reason
         raise ConfigError(f"trainer.devices is {devices}, but {' '.join(reason.split())}.") from None
     per_node, nodes = len(devices) if isinstance(devices, list) else devices, trainer["num_nodes"]
     if launched:
+        if per_node != launched.per_node and kind == "cuda" and accelerator.auto_device_count() < launched.per_node:
+            raise ConfigError(_too_few_gpus(launched, accelerator.auto_device_count()))
         if per_node != launched.per_node:
             raise ConfigError(
                 f"trainer.devices asks for {per_node} ranks a node, but {launched.launcher} started "
@@ -63,9 +73,9 @@ def find_layout(trainer: dict[str, Any]) -> Layout:
             )
         if nodes not in (1, launched.nodes):
             raise ConfigError(f"trainer.num_nodes is {nodes}, but {launched.launcher} runs on {launched.nodes}.")
-        return replace(launched, devices=devices, is_cpu=is_cpu)
+        return replace(launched, devices=devices, accelerator=kind)
     if nodes == 1:
-        return Layout(devices, per_node, is_cpu=is_cpu)
+        return Layout(devices, per_node, accelerator=kind)
     if nodes < 1 or not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
         raise ConfigError(
             f"trainer.num_nodes is {nodes}, but this is 1 process without a launcher. Use torchrun or srun, "
@@ -73,13 +83,21 @@ def find_layout(trainer: dict[str, Any]) -> Layout:
         )
     env = os.environ
     address, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
-    return Layout(devices, per_node, nodes, int(env["NODE_RANK"]), address=address, port=port, is_cpu=is_cpu)
+    return Layout(devices, per_node, nodes, int(env["NODE_RANK"]), address=address, port=port, accelerator=kind)
+
+
+def _too_few_gpus(launched: Layout, visible: int) -> str:
+    advice = "Start one rank for each GPU."
+    if launched.launcher == "srun":
+        advice = "Each task must see all of its node's GPUs: use --gpus-per-node, not --gpus-per-task or --gpu-bind."
+    return f"{launched.launcher} started {launched.per_node} ranks a node, but this one sees {visible} GPU. {advice}"
 
 
 def _accelerator(choice: Any) -> Any:
     if isinstance(choice, dict):
         return instantiate_class((), choice)
-    name = choice
+    if not isinstance(name := choice, str):
+        return choice
     if choice in ("auto", "gpu"):
         fallback = "cpu" if choice == "auto" else "cuda"
         name = "cuda" if CUDAAccelerator.is_available() else "mps" if MPSAccelerator.is_available() else fallback
@@ -126,7 +144,15 @@ def _is_under_srun() -> bool:
     is_script = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
     is_shell = SLURMEnvironment.job_name() in ("bash", "interactive") and "SLURM_STEP_NUM_TASKS" not in env
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
-    return tasks > 1 and {"SLURM_PROCID", "SLURM_NTASKS"} <= env.keys() and not is_script and not is_shell
+    return tasks > 1 and {"SLURM_PROCID", "SLURM_NTASKS"} <= env.keys() and not (is_script or is_shell or _is_typed())
+
+
+def _is_typed() -> bool:
+    """Whether this is a job of a shell that `srun --pty` has started. That shell runs each in a process group."""
+    try:
+        return "SLURM_PTY_PORT" in os.environ and os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp()
+    except (KeyError, ProcessLookupError):  # the task is outside this container
+        return False
 
 
 def shards_model(trainer: Trainer) -> bool:
@@ -139,4 +165,6 @@ def threads_per_rank(layout: Layout) -> int:
     if layout.per_node == 1 or "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if layout.launcher == "srun" and "SLURM_CPUS_PER_TASK" in os.environ:  # the cores may be this task's alone
+        return min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, cores // layout.per_node)

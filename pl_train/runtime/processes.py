@@ -10,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,17 +18,20 @@ from typing import Any, Self, TypeVar
 
 import cloudpickle
 
+from pl_train.compat.children import end_threads
 from pl_train.errors import ConfigError, Stopped, TrainingError
-from pl_train.runtime.signals import handling
+from pl_train.runtime.secrets import traceback_of
+from pl_train.runtime.signals import StopRequest, handling
 
 T = TypeVar("T")
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 GRACE_SECONDS = 10.0
 PARENT_WATCHER = "pl-train parent watcher"
 BOOTSTRAP = """
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 sys.path[:], definitions, task = pickle.load(sys.stdin.buffer)
+import pl_train  # before the user's code, which may import pytorch_lightning
 vars(sys.modules["__main__"]).update(pickle.loads(definitions))
 pickle.loads(task)()
 """
@@ -81,7 +83,8 @@ class Supervisor:
         try:
             payload = pickle.dumps((sys.path, cloudpickle.dumps(main or {}), cloudpickle.dumps(task)))
         except (pickle.PicklingError, TypeError) as error:
-            raise ConfigError(f"The model or the data cannot be sent to the other ranks: {error}.") from None
+            where = "the other ranks" if self._are_ranks else "another process"
+            raise ConfigError(f"The model or the data cannot be sent to {where}: {error}.") from None
         child = self._children[name] = subprocess.Popen([sys.executable, "-c", BOOTSTRAP], stdin=subprocess.PIPE)
         with child.stdin:
             child.stdin.write(payload)
@@ -129,15 +132,18 @@ def _serve(function: Callable[[], Any], outcome: Path, parent: int, is_rank: boo
         if isinstance(error, KeyboardInterrupt):
             error = Stopped(signal.SIGINT)
         elif not isinstance(error, ConfigError | TrainingError | Stopped):
-            error = Crashed(f"{outcome.name} failed:\n{traceback.format_exc().rstrip()}")
+            error = Crashed(f"{outcome.name} failed:\n{traceback_of(error).rstrip()}")
         with suppress(OSError):  # only the first counts
             outcome.write_bytes(pickle.dumps(error))
             outcome.with_name("first failure").hardlink_to(outcome)
         (os._exit if is_rank else sys.exit)(1)
-    if is_rank:  # an ordinary exit, which flushes the user's files, unless one of their threads holds it up
-        last_resort = threading.Timer(GRACE_SECONDS, os._exit, [0])
-        last_resort.daemon = True
-        last_resort.start()
+    else:
+        if is_rank:  # an ordinary exit, which flushes the user's files, unless one of their threads holds it up
+            last_resort = threading.Timer(GRACE_SECONDS, os._exit, [0])
+            last_resort.daemon = True
+            last_resort.start()
+    finally:
+        end_threads()
 
 
 def _watch_parent(parent: int, number: int) -> None:
@@ -146,37 +152,42 @@ def _watch_parent(parent: int, number: int) -> None:
     os.kill(os.getpid(), number)
 
 
-def run_in_subprocess(function: Callable[..., T], *arguments: Any) -> T:
+def run_in_subprocess(
+    function: Callable[..., T], *arguments: Any, fork: bool = True, main: dict[str, Any] | None = None
+) -> T:
     """Call `function` in a process of its own, so that a crash, a leak or a global of the user's ends with it.
 
-    A signal is passed on, and raises `Stopped` once the process has ended. CUDA and OpenMP do not survive a fork, so
-    the caller must not have computed with torch, nor imported the user's code.
+    A signal is passed on, and raises `Stopped` once the process has ended. CUDA and OpenMP do not survive a `fork`,
+    so for one the caller must not have computed with torch, nor run the user's code.
     """
     received: list[int] = []
     parent, name = os.getpid(), "The process"
 
     def pass_on(number: int, frame: Any) -> None:
         if os.getpid() != parent:
-            raise Stopped(number)  # in the fork, wherever it has no handler of its own
+            raise Stopped(number)  # in the fork, until it has a handler of its own
         received.append(number)
         # Ctrl-C has reached the child already, and would count as the second one, which quits without saving.
-        if len(received) == 1:
+        if len(received) == 1 or number != signal.SIGINT:
             supervisor.send(signal.SIGTERM if number == signal.SIGINT else number)
 
     with Supervisor(are_ranks=False) as supervisor:
         with handling(SIGNALS, pass_on):
-            supervisor.start(name, partial(_call_and_tidy_up, function, *arguments), fork=sys.platform == "linux")
+            supervisor.start(
+                name, partial(_call_and_tidy_up, function, *arguments), fork and sys.platform == "linux", main
+            )
             if received:
                 supervisor.send(signal.SIGTERM)
             supervisor.wait()
         if received:
-            raise Stopped(received[0])
+            raise Stopped(received[0], is_from_outside=True)
         return supervisor.result(name)
 
 
 def _call_and_tidy_up(function: Callable[..., T], *arguments: Any) -> T:
     try:
-        return function(*arguments)
+        with StopRequest(None).handling(SIGNALS):
+            return function(*arguments)
     finally:
         for number in SIGNALS:
             signal.signal(number, signal.SIG_IGN)

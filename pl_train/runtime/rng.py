@@ -1,6 +1,8 @@
 """The one way to save and restore RNG state, as plain data."""
 
 import random
+import struct
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +14,11 @@ from pl_train.runtime.walk import GENERATOR_TYPES, Node, follow, walk
 
 State = dict[str, Any]
 GLOBAL_GENERATORS = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+# The Mersenne Twister's words are kept as bytes, as pickling them one by one would take most of a small save.
+_PYTHON_WORDS, _NUMPY_WORDS = struct.Struct("<625I"), np.dtype("<u4")
+_CPU_STATE_BYTES = len(torch.get_rng_state())
+# `from random import choice` leads a walk to one of these.
+_GLOBAL_IDS = {id(getattr(each, "__self__", each)) for each in (random.random, np.random.rand, torch.default_generator)}
 
 
 def counts_epochs(name: str) -> bool:
@@ -19,23 +26,23 @@ def counts_epochs(name: str) -> bool:
     return name.lower().strip("_") in ("epoch", "current_epoch", "cur_epoch", "epoch_idx")
 
 
-def _is_slot(node: Node) -> bool:
+def _slot(node: Node) -> tuple[dict[Any, Any], Any] | None:
+    """Where to read the generator or the epoch counter at `node`, if it is one."""
+    if isinstance(node.value, GENERATOR_TYPES) and id(node.value) not in _GLOBAL_IDS:
+        return node.place or ({"": node.value}, "")
     # What is None now may be a generator later.
-    may_be_generator = node.value is None or isinstance(node.value, GENERATOR_TYPES)
-    return node.attribute is not None and (may_be_generator or counts_epochs(node.attribute))
+    is_due = node.attribute and (node.value is None or counts_epochs(node.attribute))
+    return node.place if is_due or (node.is_global and node.value is None) else None
 
 
 class Generators:
-    """Python's, NumPy's and torch's global generators, and those that `roots` hold, with their epoch counters."""
+    """Python's, NumPy's and torch's global generators, and those that the roots lead to, with their epoch counters."""
 
-    def __init__(self, *roots: Any) -> None:
-        self._roots = roots
-        self._slots = {
-            f"{index}{node.path}": (vars(node.owner), str(node.attribute))
-            for index, root in enumerate(roots)
-            for node in filter(_is_slot, walk({"": root}))
-        }
-        self.counters = {path for path, (_, name) in self._slots.items() if counts_epochs(name)}
+    def __init__(self, *roots: Any, **named: Any) -> None:
+        self._roots = {str(index): root for index, root in enumerate(roots)} | named
+        nodes = [(node, slot) for node in walk(self._roots, skips_empty=True) if (slot := _slot(node))]
+        self._slots = {node.path: slot for node, slot in nodes}
+        self.counters = {node.path for node, _ in nodes if counts_epochs(node.attribute or "")}
 
     def get(self) -> State:
         state = {name: read_state(generator) for name, generator in GLOBAL_GENERATORS.items()}
@@ -51,17 +58,11 @@ class Generators:
         """Set the generators that `state` names, and leave the others."""
         for path, saved in state.items():
             if path in GLOBAL_GENERATORS:
-                _write(GLOBAL_GENERATORS[path], saved)
-            elif slot := self._slots.get(path) or self._follow(path):
+                write_state(GLOBAL_GENERATORS[path], saved)
+            # A checkpoint may name it by another of its routes.
+            elif slot := self._slots.get(path) or ((node := follow(self._roots, path)) and _slot(node)):
                 attributes, name = slot
-                is_counter = isinstance(saved, int)
-                attributes[name] = saved if is_counter else _write(attributes.get(name) or _blank(saved), saved)
-
-    def _follow(self, path: str) -> tuple[dict[str, Any], str] | None:
-        """Find a generator that a checkpoint names by another of its routes."""
-        index, dot, rest = path.partition(".")
-        node = follow(self._roots[int(index)], dot + rest) if int(index) < len(self._roots) else None
-        return (vars(node.owner), str(node.attribute)) if node and _is_slot(node) else None
+                attributes[name] = saved if isinstance(saved, int) else write_state(attributes.get(name), saved)
 
 
 @contextmanager
@@ -90,6 +91,30 @@ def seeded(seed: int, devices: Sequence[torch.device] = ()) -> Iterator[None]:
         yield
 
 
+def derived_seed(*parts: Any) -> int:
+    return zlib.crc32(repr(parts).encode())
+
+
+def forked(state: State, seed: int) -> State:
+    """Another state of the same generators, which depends on both arguments. So those that were equal stay equal."""
+    return {path: _forked(saved, derived_seed(saved, seed)) for path, saved in state.items()}
+
+
+def _forked(saved: Any, seed: int) -> Any:
+    if isinstance(saved, int) or not saved:  # an epoch counter, or SystemRandom
+        return saved
+    if isinstance(saved, bytes):
+        return read_state(torch.Generator().manual_seed(seed)) if len(saved) == _CPU_STATE_BYTES else saved
+    if isinstance(saved, Sequence):
+        return read_state(random.Random(seed))
+    return read_state(_numpy_generator(saved, seed))
+
+
+def fork_device(device: torch.device, seed: int) -> None:
+    if state := device_state(device):
+        set_device_state(device, read_state(torch.Generator(device).manual_seed(derived_seed(state, seed))))
+
+
 def changed(before: State, after: State) -> list[str]:
     return [path for path, value in after.items() if before.get(path) != value]
 
@@ -98,7 +123,8 @@ def read_state(generator: Any) -> Any:
     if isinstance(generator, random.SystemRandom):
         return ()
     if generator is random or isinstance(generator, random.Random):
-        return generator.getstate()
+        version, words, gaussian = generator.getstate()
+        return version, _PYTHON_WORDS.pack(*words), gaussian
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     is_modern = isinstance(generator, np.random.Generator)
@@ -106,32 +132,48 @@ def read_state(generator: Any) -> Any:
     return _without_arrays(state) | {"modern": is_modern}
 
 
-def _write(generator: Any, saved: Any) -> Any:
+def write_state(generator: Any, saved: Any) -> Any:
+    """Set the state of `generator`, or of a new one if that is None, and return it."""
+    generator = _blank(saved) if generator is None else generator
     if isinstance(saved, bytes):
         generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
     elif isinstance(saved, Sequence):
         if saved:
-            generator.setstate(saved)
+            version, words, gaussian = saved
+            generator.setstate((version, _PYTHON_WORDS.unpack(words) if isinstance(words, bytes) else words, gaussian))
     elif saved["modern"]:
-        generator.bit_generator.state = saved
+        generator.bit_generator.state = _with_arrays(saved)
     else:
-        generator.set_state(saved)
+        generator.set_state(_with_arrays(saved))
     return generator
 
 
 def _blank(saved: Any) -> Any:
     if isinstance(saved, bytes):
-        return torch.Generator()
+        return torch.Generator("cpu" if len(saved) == _CPU_STATE_BYTES else torch.accelerator.current_accelerator())
     if isinstance(saved, Sequence):
         return random.Random() if saved else random.SystemRandom()
-    kind = next(kind for kind in np.random.BitGenerator.__subclasses__() if kind.__name__ == saved["bit_generator"])
-    return (np.random.Generator if saved["modern"] else np.random.RandomState)(kind())
+    return _numpy_generator(saved, None)
+
+
+def _numpy_generator(saved: Any, seed: int | None) -> Any:
+    kinds = np.random.BitGenerator.__subclasses__()
+    kind = next(kind for kind in kinds if kind.__name__ == saved["bit_generator"])
+    return (np.random.Generator if saved["modern"] else np.random.RandomState)(kind(seed))
 
 
 def _without_arrays(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _without_arrays(value) for name, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
+    if isinstance(state, np.ndarray):
+        return state.tobytes() if state.dtype == _NUMPY_WORDS else state.tolist()
+    return state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _with_arrays(value) for name, value in state.items()}
+    return np.frombuffer(state, _NUMPY_WORDS) if isinstance(state, bytes) else state
 
 
 def device_state(device: torch.device) -> bytes | None:

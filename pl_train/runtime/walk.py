@@ -1,25 +1,42 @@
-"""The one walk over the user's objects: their attributes, submodules and containers."""
+"""The one walk over the user's objects: attributes, slots, containers, methods, partials, closures and globals."""
 
-from collections import OrderedDict, deque
+import sys
+from argparse import Namespace
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
 from random import Random
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from pl_train.compat.attributes import MEMBER_TABLES, SUBMODULES
+from pl_train.compat.attributes import MEMBER_TABLES
+from pl_train.hooks import Hooks, user_callbacks
+from pl_train.runtime.members import FIELDS, attributes_of, globals_of, items_of, once_per_type, table_of, users_classes
 
-MAX_DEPTH = 6  # submodules do not count
-MAX_PARTS = 64  # a longer container holds samples, not the parts of a loader or a model
-SCALARS = (type(None), bool, int, float, str)
+MAX_PARTS = 64  # a longer container holds samples, unless it begins with one of PARTS
+MAX_NODES = 500_000  # from one root. The nearest come first
+SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 GENERATOR_TYPES = (Random, np.random.Generator, np.random.RandomState, torch.Generator)
-OPAQUE = (type, ModuleType, FunctionType, Tensor, Trainer, LightningModule, LightningDataModule, *GENERATOR_TYPES)
+PARTS = (nn.Module, Dataset, Sampler, DataLoader, *GENERATOR_TYPES)
+CLOSED = (ModuleType, Tensor, np.ndarray, Enum, Trainer, Logger, Hooks, *GENERATOR_TYPES)
+OPEN = (
+    *(type, FunctionType, *FIELDS, *CONTAINERS, SimpleNamespace, Namespace, UserDict, UserList),
+    *(*PARTS, Optimizer, LRScheduler, CombinedLoader, LightningDataModule, Callback),
+)
+# Apart from OPEN, their objects lead to connections, threads and caches, and to nothing that decides a result.
+INFRASTRUCTURE = {*sys.stdlib_module_names, "lightning", "torch", "deepspeed", "wandb", "tqdm", "rich", "pl_train"}
+INFRASTRUCTURE |= {"boto3", "botocore", "fsspec", "s3fs", "requests", "matplotlib", "pandas", "omegaconf"}
 
 
 class Node(NamedTuple):
@@ -29,103 +46,104 @@ class Node(NamedTuple):
     name: str  # as the user would write it: self.blocks.0.options['rates'][0]
     path: str = ""  # as checkpoints store it, with positions in place of keys
     owner: Any = None  # the object or container that holds it
-    attribute: str | None = None  # its name in `vars(owner)`, if it is there
-    depth: int = 0
-    is_submodule: bool = False
+    attribute: str | None = None  # its name in `attributes_of(owner)`, if it is there
+    place: tuple[dict[Any, Any], Any] | None = None  # the dict that holds it, if one does, and its key
+    is_global: bool = False
+
+
+def roots_of(trainer: Any) -> dict[str, Any]:
+    """The module, the data module and the user's callbacks, by the names that messages and checkpoints give them."""
+    roots = {"self": trainer.lightning_module, "datamodule": trainer.datamodule}
+    for callback in user_callbacks(trainer):
+        roots[unused_name(type(callback).__name__, roots)] = callback
+    return roots
+
+
+def unused_name(name: str, used: Mapping[str, Any]) -> str:
+    return name if name not in used else next(f"{name}#{n}" for n in range(2, sys.maxsize) if f"{name}#{n}" not in used)
 
 
 def is_part(node: Node) -> bool:
     """Whether `node` may hold state of the root. This is the usual limit of a walk."""
     # A set's order, and so its items' paths, differ between processes. Most empty dicts are torch's hook tables.
     if isinstance(node.owner, set | frozenset) or (isinstance(node.value, dict) and not dict.__len__(node.value)):
+        return bool(table_of(node.value)) and not isinstance(node.owner, set | frozenset)
+    return is_open(type(node.value))
+
+
+@once_per_type
+def is_open(kind: type) -> bool:
+    if issubclass(kind, CLOSED):
         return False
-    return node.owner is None or node.is_submodule or (node.depth <= MAX_DEPTH and not isinstance(node.value, OPAQUE))
+    is_ours = kind.__module__.startswith(("pl_train.data", "pl_train.tasks"))
+    return issubclass(kind, OPEN) or is_ours or str(kind.__module__).partition(".")[0] not in INFRASTRUCTURE
 
 
 def walk(
     roots: Mapping[str, Any],
     enters: Callable[[Node], bool] = is_part,
-    references: Callable[[Node], Iterable[tuple[str, Any]]] = lambda node: (),
     max_items: float = MAX_PARTS,
+    skips_empty: bool = False,
 ) -> Iterator[Node]:
     """Yield each root and what it holds, breadth first. An object is entered once, but yielded wherever it is held.
 
-    `references` is called on entering a node, and names more values that it leads to. The items of a container that
-    is longer than `max_items` are left out.
+    `enters` is asked after a node has been yielded. A container of more than `max_items` samples yields none.
+    One that `skips_empty` leaves out attributes that are empty dicts, such as torch's hook tables, and is faster.
     """
     entered: dict[int, Any] = {}  # which also keeps the ids in use
     for name, root in roots.items():
-        queue: deque[Iterable[Node]] = deque([[Node(root, name)]])
-        while queue:
+        queue: deque[Iterable[Node]] = deque([[Node(root, name, name)]])
+        left = MAX_NODES
+        while queue and left > 0:
             for node in queue.popleft():
+                left -= 1
                 yield node
-                if type(node.value) in SCALARS or id(node.value) in entered or _is_member_table(node):
+                if type(node.value) in SCALARS or id(node.value) in entered or is_member_table(node):
                     continue
                 if enters(node):
                     entered[id(node.value)] = node.value
-                    more = [Node(each, name, owner=node.value, depth=node.depth + 1) for name, each in references(node)]
-                    queue += _members(node, max_items), more
+                    queue.append(_members(node, max_items, skips_empty))
 
 
-def follow(root: Any, path: str) -> Node | None:
+def follow(roots: Mapping[str, Any], path: str) -> Node | None:
     """Return the node at `path`, even if a walk would reach its owner by another route first."""
-    node: Node | None = Node(root, "")
+    name = path.partition(".")[0]
+    node = Node(roots[name], name, name) if name in roots else None
     while node and node.path != path:
         node = next((each for each in _members(node, MAX_PARTS) if f"{path}.".startswith(f"{each.path}.")), None)
     return node
 
 
-def _is_member_table(node: Node) -> bool:
+def is_member_table(node: Node) -> bool:
     return node.attribute in MEMBER_TABLES and isinstance(node.owner, nn.Module) and isinstance(node.value, dict)
 
 
-def _members(node: Node, max_items: float) -> Iterator[Node]:
-    value, name, path, depth = node.value, node.name, node.path, node.depth + 1
-    if isinstance(value, CONTAINERS) and len(value) <= max_items:
-        for n, (key, item) in enumerate(_items(value)):
-            label = key if isinstance(key, str | int | float) else n
-            yield Node(item, f"{name}[{label!r}]", f"{path}.{n}", value, None, depth)
-    # The attributes of a dict, such as an EasyDict, are usually its items again.
-    if isinstance(value, type | MethodType | dict) or (isinstance(value, FunctionType) and node.owner is not None):
-        return
-    for attribute, item in list(getattr(value, "__dict__", {}).items()):
-        member = Node(item, f"{name}.{attribute}", f"{path}.{attribute}", value, attribute, depth)
-        if _is_member_table(member):  # its items count as the module's own
-            is_submodule = attribute == SUBMODULES
-            for n, (key, each) in enumerate(_items(item)):
-                yield Node(each, f"{name}.{key}", f"{member.path}.{n}", value, None, depth - is_submodule, is_submodule)
+def holds_parts(container: Any) -> bool:
+    first = next(iter(dict.values(container) if isinstance(container, dict) else container), None)
+    return isinstance(first, PARTS) or callable(first)
+
+
+def _members(node: Node, max_items: float, skips_empty: bool = False) -> Iterator[Node]:
+    value, name, path = node.value, node.name, node.path
+    if isinstance(value, CONTAINERS) and (len(value) <= max_items or holds_parts(value)):
+        for n, (key, item) in enumerate(items_of(value)):
+            label, place = key if type(key) in SCALARS else n, (value, key) if type(value) is dict else None
+            yield Node(item, f"{name}[{label!r}]", f"{path}.{n}", value, None, place)
+    table = table_of(value)
+    for attribute, item in attributes_of(value).items():
+        if skips_empty and type(item) in (dict, OrderedDict) and not item:
+            continue
+        place = (table, attribute) if attribute in table else None
+        # A method or a partial goes by the name of the attribute that holds it.
+        label = name if attribute in ("__func__", "__wrapped__") else f"{name}.{attribute}"
+        member = Node(item, label, f"{path}.{attribute}", value, attribute, place)
+        if is_member_table(member):  # its items count as the module's own
+            for n, (key, each) in enumerate(items_of(item)):
+                yield Node(each, f"{name}.{key}", f"{member.path}.{n}", value)
         if not (isinstance(value, DataLoader) and attribute.startswith("_")):
             yield member
-
-
-def _items(container: Any) -> list[tuple[Any, Any]]:
-    if not isinstance(container, dict):
-        return list(enumerate(container))
-    # Past a subclass's own `items`, which may load or compute its values.
-    return list((OrderedDict if isinstance(container, OrderedDict) else dict).items(container))
-
-
-class Backup:
-    """Remembers what some attributes are bound to and what some containers and tensors hold, to put it back."""
-
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        nodes = list(nodes)
-        values = {id(node.value): node.value for node in nodes}.values()
-        self._attributes = [node for node in nodes if node.attribute]
-        self._containers = [(each, _items(each)) for each in values if isinstance(each, dict | list | set | deque)]
-        tensors = [each for each in values if isinstance(each, Tensor) and each.layout == torch.strided]
-        self._tensors = [(each, each.detach().to("cpu", copy=True)) for each in tensors if not each.is_meta]
-
-    def restore(self) -> None:
-        for container, before in self._containers:
-            if [(key, id(each)) for key, each in _items(container)] != [(key, id(each)) for key, each in before]:
-                container.clear()
-                items = dict(before) if isinstance(container, dict) else [each for _, each in before]
-                (container.extend if isinstance(container, list | deque) else container.update)(items)
-        for node in self._attributes:
-            vars(node.owner)[str(node.attribute)] = node.value
-        for tensor, copy in self._tensors:
-            if tensor.shape != copy.shape:
-                tensor.data = copy.to(tensor.device)
-            elif 0 not in tensor.stride() and not torch.equal(tensor.cpu(), copy):  # an expanded one cannot be written
-                tensor.data.copy_(copy)
+    if type(value) is FunctionType:
+        for space, key in globals_of(value):
+            yield Node(space[key], key, f"{path}.{key}", value, None, (space, key), is_global=True)
+    for cls in users_classes(value if isinstance(value, type) else type(value)):
+        yield Node(cls, cls.__name__, f"{path}.<{cls.__name__}>", value)

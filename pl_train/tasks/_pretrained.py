@@ -3,20 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from pl_train.compat.pretrained import quietly
 from pl_train.errors import ConfigError, first_line
 
 
 def load_pretrained(load: Callable[..., Any], name: str, key: str, **options: Any) -> Any:
     """Call `load(name)` without progress bars. If it fails, raise a ConfigError that names the config `key`."""
-    from transformers.utils import logging
-
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
     try:
-        return load(name, **options)
+        with quietly():
+            return load(name, **options)
     except (OSError, ValueError) as error:
         reason = first_line(error)
         raise ConfigError(f"{key}: cannot load '{name}' from the Hugging Face hub or a folder. {reason}") from None
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()

@@ -1,24 +1,27 @@
-"""Tokenize a text or JSONL file once, in chunks, into files that are then memory-mapped."""
+"""Tokenize a text or JSON file once, in chunks, into files that are then memory-mapped."""
 
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
-from filelock import FileLock
 
-from pl_train.errors import ConfigError, suggest
-from pl_train.runtime.files import atomic_path
+from pl_train.errors import ConfigError
+from pl_train.runtime.files import atomic_path, local_path
+from pl_train.runtime.locks import file_lock
+from pl_train.tasks._chat import examples
+from pl_train.tasks._records import BadRecord, Conversation, content_of, records
 from pl_train.tasks._text import PYTHON_DOCS, open_text
 
 TOKEN = np.dtype("<u4")
 END = np.dtype("<i8")
-_FORMAT = 1
+_FORMAT = 2
 _CHUNK = 1 << 16  # Characters that are tokenized at once.
 _LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
@@ -27,29 +30,21 @@ def is_jsonl(path: str) -> bool:
     return Path(path).suffix.lower() in {".jsonl", ".ndjson", ".json"}
 
 
-def _records(file: TextIO, path: str, field: str) -> Iterator[str]:
-    for number, line in enumerate(file, start=1):
-        if not line.strip():
-            continue
-        where = f"data.path: line {number} of '{path}'"
+def _documents(file: TextIO, key: str, path: str, field: str, add: Callable[[str, Any], None]) -> Iterator[str]:
+    """Yield the records that are plain text. The others go to `add`, with their place."""
+    first: tuple[str, bool] | None = None
+    for place, record in records(file, key, path):
         try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            problem = f"{error.msg} (column {error.pos + 1})"
-            raise ConfigError(f"{where} is not JSON: {problem}. JSONL has one complete object per line.") from None
-        if not isinstance(record, dict):
-            raise ConfigError(f'{where} is not an object such as {{"{field}": "..."}}. JSONL has one on each line.')
-        if field not in record:
-            hint = suggest(field, record)
-            raise ConfigError(f"{where} has no '{field}' (data.field), only {list(record)[:8]}.{hint}")
-        if not isinstance(text := record[field], str):
-            raise ConfigError(f"{where} has {json.dumps(text)[:40]} as its '{field}', which must be a string.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ConfigError(f"{where} has half of a surrogate pair in its '{field}', which is not text.") from None
-        if text.strip():
-            yield text
+            is_text = isinstance(content := content_of(record, field), str)
+            if is_text != (first := first or (place, is_text))[1]:
+                kinds = ["an example with an answer", "plain text"]
+                raise BadRecord(f"is {kinds[is_text]}, and {first[0]} is {kinds[first[1]]}. A file holds one kind.")
+            if not isinstance(content, str):
+                add(place, content)
+            elif content.strip():
+                yield content
+        except BadRecord as problem:
+            raise ConfigError(f"{key}: {place} of '{path}' {problem}") from None
 
 
 def _paragraphs(file: TextIO) -> Iterator[str]:
@@ -80,15 +75,30 @@ def _groups(documents: Iterator[str]) -> Iterator[list[str]]:
         yield group
 
 
-def _write(folder: Path, path: str, tokenizer: Any, field: str, paragraphs: bool) -> None:
+def _write(folder: Path, key: str, path: str, tokenizer: Any, field: str, paragraphs: bool) -> None:
     end_of_text = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    with open_text(path) as file, (folder / "tokens").open("wb") as tokens, (folder / "ends").open("wb") as ends:
+    with open_text(path, key) as file, ExitStack() as stack:
+        names = ("tokens", "ends", "targets", "places")
+        tokens, ends, targets, places = (stack.enter_context((folder / name).open("wb")) for name in names)
+        about: dict[str, Any] = {}
 
         def end_document() -> None:
             ends.write(np.array(tokens.tell() // TOKEN.itemsize, END).tobytes())
 
+        def add_examples(place: str, content: Any) -> None:
+            about["unit"], number = place.split()
+            about["is_chat"] = about.get("is_chat") or isinstance(content, Conversation)
+            for example in examples(tokenizer, content):
+                tokens.write(np.array(example.ids, TOKEN).tobytes())
+                targets.write(bytes(example.is_target))
+                places.write(np.array(int(number), END).tobytes())
+                end_document()
+
+        stack.callback(lambda: (folder / "about.json").write_text(json.dumps(about)))
         if is_jsonl(path) or paragraphs:
-            for group in _groups(_records(file, path, field) if is_jsonl(path) else _paragraphs(file)):
+            for group in _groups(
+                _documents(file, key, path, field, add_examples) if is_jsonl(path) else _paragraphs(file)
+            ):
                 for ids in tokenizer(group, verbose=False)["input_ids"]:
                     tokens.write(np.array(ids if ids[-1:] == end_of_text else ids + end_of_text, TOKEN).tobytes())
                     end_document()
@@ -99,8 +109,14 @@ def _write(folder: Path, path: str, tokenizer: Any, field: str, paragraphs: bool
             end_document()
 
 
-def cached_tokens(path: str, tokenizer: Any, field: str, paragraphs: bool, cache_dir: str | Path | None) -> Path:
-    """Tokenize if not cached. Return a folder with `tokens`, and `ends`: each document's end offset in `tokens`."""
+def cached_tokens(
+    key: str, path: str, tokenizer: Any, field: str, paragraphs: bool, cache_dir: str | Path | None
+) -> Path:
+    """Tokenize the file of the config's `key`, if it is not cached.
+
+    Return a folder with `tokens`, and `ends`: each document's end offset in them. Examples with answers also have
+    `targets`, a byte for each token; `places`, the number of each one's line or record; and a filled `about.json`.
+    """
     if cache_dir is None:
         cache_dir = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pl-train", "tokens")
     if path == PYTHON_DOCS:
@@ -110,17 +126,18 @@ def cached_tokens(path: str, tokenizer: Any, field: str, paragraphs: bool, cache
         status = Path(path).stat()  # Hashing the contents would make every rank read all of it at every start.
         source = [str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    key = json.dumps([_FORMAT, source, rules, tokenizer.eos_token_id, field, paragraphs])
-    folder = Path(cache_dir).expanduser() / hashlib.sha256(key.encode()).hexdigest()[:24]
+    template = [tokenizer.chat_template, tokenizer.special_tokens_map]
+    identity = json.dumps([_FORMAT, source, rules, template, tokenizer.eos_token_id, field, paragraphs])
+    folder = local_path(cache_dir, "data.cache_dir") / hashlib.sha256(identity.encode()).hexdigest()[:24]
     if folder.is_dir():
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):  # One rank tokenizes while the others wait.
+        with file_lock(folder.with_suffix(".lock")):  # One rank tokenizes while the others wait.
             if not folder.is_dir():
                 with atomic_path(folder) as partial:
                     partial.mkdir()
-                    _write(partial, path, tokenizer, field, paragraphs)
+                    _write(partial, key, path, tokenizer, field, paragraphs)
     except OSError as error:
         raise ConfigError(f"Cannot cache tokens in '{folder.parent}' ({error.strerror}). Set data.cache_dir.") from None
     return folder

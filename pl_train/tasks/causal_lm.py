@@ -1,16 +1,22 @@
 """Full or LoRA fine-tuning of a pretrained Hugging Face causal language model."""
 
 import inspect
+import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pl_train.compat import pretrained
 from pl_train.errors import ConfigError, require_extra, suggest
 from pl_train.runtime import rng
+from pl_train.runtime.yaml_files import as_list
+from pl_train.tasks._chat import prompt_ids
 from pl_train.tasks._checks import at_least
 from pl_train.tasks._pretrained import load_pretrained
-from pl_train.tasks._text import NextTokenModel
+from pl_train.tasks._records import BadRecord, messages_in
+from pl_train.tasks._text import PADDING, NextTokenModel
 from pl_train.tasks.tokens import TokenText
 
 
@@ -30,8 +36,25 @@ def _with_lora(model: Any, settings: dict[str, Any]) -> Any:
         raise ConfigError(f"model.lora: {error}") from None
 
 
+def _quantizing(module: NextTokenModel, lora: dict[str, Any] | None) -> AbstractContextManager[None]:
+    """If the run will quantize the frozen layers, do so as each is loaded, where it is certain to be frozen."""
+    request, settings = pretrained.request, lora or {}
+    # Another constructor may unfreeze layers, and PiSSA and its like change the base weights.
+    is_plain = type(module).__init__ is CausalLM.__init__ and not settings.get("target_parameters")
+    if not (request and is_plain) or settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        return nullcontext()
+
+    def is_frozen(name: str) -> bool:
+        if lora is None:
+            is_root = request.model == type(module).__name__
+            return is_root and any(re.search(each, f"model.{name}.weight") for each in request.freeze)
+        return not any(each in name for each in as_list(lora.get("modules_to_save")))
+
+    return pretrained.quantizing(request.quantize, is_frozen)
+
+
 class CausalLM(NextTokenModel):
-    """Fine-tunes a language model to predict the next token. `predict` continues prompts.
+    """Fine-tunes a language model to predict the next token. `predict` continues or answers prompts.
 
     Args:
         name: The model's name on the Hugging Face hub, or its folder.
@@ -39,6 +62,8 @@ class CausalLM(NextTokenModel):
         sample_length: The maximum number of tokens to generate per prompt.
         temperature: The sampling temperature. 0 is greedy decoding.
     """
+
+    _has_prompts = False
 
     def __init__(
         self, name: str, lora: dict[str, Any] | None = None, sample_length: int = 50, temperature: float = 0.8
@@ -52,7 +77,8 @@ class CausalLM(NextTokenModel):
 
         self.sample_length, self.temperature = sample_length, temperature
         # Always load in fp32: trainer.precision sets the compute dtype, and 16-bit weights lose small updates.
-        model = load_pretrained(AutoModelForCausalLM.from_pretrained, name, "model.name", dtype=torch.float32)
+        with _quantizing(self, lora):
+            model = load_pretrained(AutoModelForCausalLM.from_pretrained, name, "model.name", dtype=torch.float32)
         self.tokenizer = load_pretrained(AutoTokenizer.from_pretrained, name, "model.name")
         self.model = (model if lora is None else _with_lora(model, lora)).train()
         self.context: int | None = getattr(model.config, "max_position_embeddings", None)
@@ -61,6 +87,7 @@ class CausalLM(NextTokenModel):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(data, TokenText):
             return
+        self._has_prompts = data.has_prompts
         if data.tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ConfigError(f"data.tokenizer is not the model's. Set it to '{self.hparams['name']}'.")
         if self.context and data.context > self.context:
@@ -70,9 +97,36 @@ class CausalLM(NextTokenModel):
         # The all-ones mask only stops transformers from warning about padding tokens.
         return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
 
-    def generate(self, prompt: str, seed: int = 0) -> str:
-        """Generate a continuation of `prompt`, without changing the global RNG state."""
-        ids = self.tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"].to(self.device)
+    def _logits_and_targets(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits are the largest activations, so those of prompts and padding are not computed."""
+        head = self.model.get_output_embeddings()
+        if not self._has_prompts or head is None or type(self).forward is not CausalLM.forward:
+            return self(inputs), targets
+        is_target = targets != PADDING
+        with head.register_forward_pre_hook(lambda _, args: args[0][is_target][None]):
+            logits = self(inputs)
+        return logits, targets if logits.shape[:2] == targets.shape else targets[is_target][None]
+
+    def predict_step(self, batch: Any) -> dict[str, list[Any]]:
+        if "tokens" not in batch:
+            return super().predict_step(batch)
+        given = zip(batch["tokens"], batch["seed"].tolist(), batch["ends"], strict=True)
+        return {"prompt": batch["prompt"], "text": [self._continue(*each) for each in given]}
+
+    def generate(self, prompt: str | list[dict[str, Any]], seed: int = 0) -> str:
+        """Continue a text or answer a list of messages, without changing the global RNG state."""
+        if isinstance(prompt, str):
+            return self._continue(self.tokenizer(prompt, verbose=False)["input_ids"], seed, [])
+        try:
+            ids = prompt_ids(self.tokenizer, messages_in(prompt))
+        except BadRecord as problem:
+            raise ConfigError(f"The prompt {problem}") from None
+        return self._continue(ids, seed, as_list(self.tokenizer.eos_token_id))
+
+    def _continue(self, tokens: list[int], seed: int, ends: list[int]) -> str:
+        """It stops at the model's own end tokens, and at `ends`."""
+        ids = torch.tensor([tokens], device=self.device)
+        ends = [*as_list(self.model.generation_config.eos_token_id), *ends]
         if self.context and ids.shape[1] + self.sample_length > self.context:
             raise ConfigError(
                 f"A prompt of {ids.shape[1]} tokens and a model.sample_length of {self.sample_length} "
@@ -87,10 +141,12 @@ class CausalLM(NextTokenModel):
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=self.sample_length,
                 pad_token_id=self.tokenizer.eos_token_id,
+                eos_token_id=ends or None,
                 **sampling,
             )
         self.train(was_training)
-        return self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+        answer = output[0, ids.shape[1] :].tolist()
+        return self.tokenizer.decode(answer[:-1] if answer[-1] in ends else answer, skip_special_tokens=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW([parameter for parameter in self.parameters() if parameter.requires_grad], lr=5e-5)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from pl_train.errors import ConfigError
 from pl_train.tasks._checks import at_least, check_val_fraction
 from pl_train.tasks._labels import label_ids
-from pl_train.tasks._text import open_text, pad, prompt_loader, text_path
+from pl_train.tasks._text import loader, open_text, pad, prompt_loader, text_path
 
 
 class _Windows(Dataset[Tensor]):
@@ -79,10 +79,10 @@ class CharText(LightningDataModule):
         windows = self._windows(self._train, shift=True)
         # drop_last keeps one batch shape for torch.compile. Shuffling drops different windows each epoch.
         fills_a_batch = len(windows) >= self.batch_size * (self.trainer.world_size if self.trainer else 1)
-        return DataLoader(windows, batch_size=self.batch_size, shuffle=True, drop_last=fills_a_batch, collate_fn=pad)
+        return loader(windows, batch_size=self.batch_size, shuffle=True, drop_last=fills_a_batch, collate_fn=pad)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self._windows(self._held_out, shift=False), batch_size=self.batch_size, collate_fn=pad)
+        return loader(self._windows(self._held_out, shift=False), batch_size=self.batch_size, collate_fn=pad)
 
     def test_dataloader(self) -> DataLoader:
         return self.val_dataloader()

@@ -12,12 +12,21 @@ from pl_train.tasks._labels import Labelled
 from pl_train.tasks._pretrained import load_pretrained
 
 
+class _Quadrants(nn.Module):
+    """`AdaptiveAvgPool2d(2)`, whose own backward pass is not deterministic on CUDA."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        sides = features.shape[-2:]
+        size, stride = [(side + 1) // 2 for side in sides], [max(1, side // 2) for side in sides]
+        return functional.avg_pool2d(features, size, stride).expand(-1, -1, 2, 2)
+
+
 def _convnet(width: int) -> nn.Sequential:
     # Group norm keeps no running statistics, so results do not depend on the batch or on the number of ranks.
     layers: list[nn.Module] = []
     for inputs, outputs, stride in [(3, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)]:
         layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1), nn.GroupNorm(1, outputs), nn.GELU()]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+    return nn.Sequential(*layers, _Quadrants(), nn.Flatten())
 
 
 class ImageClassifier(Labelled):

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from pl_train.compat.trainer import own_loggers
 from pl_train.errors import ConfigError, require_extra
 from pl_train.tasks._checks import at_least
 
@@ -101,6 +102,6 @@ class ImageGAN(LightningModule):
         pixels = framed.permute(0, 3, 1, 4, 2).flatten(0, 1).flatten(1, 2).squeeze(2)
         grid = Image.fromarray((pixels * 255).round().byte().cpu().numpy())
         side = grid.width * max(1, 320 // grid.width)
-        for logger in self.loggers:
+        for logger in dict.fromkeys([*self.loggers, *own_loggers(self.trainer)]):
             if hasattr(logger, "log_image"):
                 logger.log_image("samples", [grid.resize((side, side), Image.Resampling.NEAREST)])

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from pl_train.errors import ConfigError, require_extra
+from pl_train.runtime.files import local_path
 from pl_train.tasks._checks import at_least, check_val_fraction
 from pl_train.tasks._labels import label_ids
 
@@ -148,7 +149,7 @@ class ImageFolder(LightningDataModule):
         check_val_fraction(val_fraction)
         if path is None:
             raise ConfigError(f"data.path is not set. Add --data.path FOLDER, or --data.path {DIGITS} to try it out.")
-        root = Path(path).expanduser()
+        root = local_path(path, "data.path")
         if str(path) != DIGITS and not root.is_dir():
             raise ConfigError(f"data.path: there is no folder '{path}'.")
         self.path, self.size, self.channels = path, size, channels

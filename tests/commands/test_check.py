@@ -66,8 +66,9 @@ def test_speeds_parts_for_a_gpu_are_left_out_where_there_is_none(cli, check):
 
 def test_a_flag_rehearses_on_two_ranks(cli, check):
     write_config(cli.cwd, model={"class_path": "toy.ByHand"}, trainer=ONLY_FIT | {"max_steps": 14})
-    found = findings(check("--trainer.devices=2").ok(), "ok")
+    found = findings(result := check("--trainer.devices=2").ok(), "ok")
     assert "2 x cpu" in found["fit"] and found["resume"].startswith("exact")
+    assert "resume" not in findings(result, "note")  # DDP sets `forward` on the module
 
 
 def test_each_fault_is_found_beside_the_others(cli, check):
@@ -92,7 +93,7 @@ def test_unused_parameters_are_no_fault_where_ddp_looks_for_them(cli, check):
     ("name", "topic", "words"),
     [
         ("Counting", "resume", "What differs: self.seen"),
-        slow("GlobalStream", "resume", "the global flawed.noise"),
+        slow("GlobalCount", "resume", "the global flawed.calls"),
         (
             "Unseeded",
             "resume",
@@ -106,6 +107,46 @@ def test_what_breaks_a_resume_is_named(cli, check, name, topic, words):
     write_config(cli.cwd, model={"class_path": f"flawed.{name}"}, trainer=ONLY_FIT)
     found = faults(check())
     assert list(found) == [topic] and words in found[topic]
+
+
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [
+        ("buffer", "but differs in self.average. What differs: self.steps"),
+        slow("optimizer", "but differs in the optimizer's seen. What differs: self.steps"),
+        slow("log", "but differs in the logged steps. What differs: self.steps"),
+        slow("clock", "two runs with the same seed differ in self.average"),
+    ],
+)
+def test_a_difference_outside_the_parameters_is_found(cli, check, where, words):
+    write_config(cli.cwd, model={"class_path": "flawed.Averaging", "init_args": {"where": where}}, trainer=ONLY_FIT)
+    assert words in faults(check("--trainer.log_every_n_steps=50"))["resume"]
+
+
+@pytest.mark.slow
+def test_a_logged_clock_is_left_out(cli, check):
+    cli.add("repeating")
+    write_config(cli.cwd, model={"class_path": "repeating.Timed", "init_args": {"name": "tick"}}, trainer=ONLY_FIT)
+    assert findings(check().ok(), "ok")["resume"].endswith("as two fresh runs differ in it: tick.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"zero": {"stage": 3}, "trainer": ONLY_FIT | {"devices": 2}},
+        {"zero": {"stage": 2}, "bitsandbytes": True, "model": {"width": 64}, "trainer": ONLY_FIT | {"devices": 2}},
+        {"ema": {"decay": 0.8}, "params": {"freeze": ["^encoder"]}, "checkpoint": {"trainable_only": True}},
+        {"lr_scheduler": "pl_train.WarmupCosine", "model": {"norm": True}, "activation_checkpointing": ["Sequential"]},
+        {"model": {"class_path": "flawed.Transformer"}, "trainer": ONLY_FIT | {"devices": 2}},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_what_libraries_and_features_keep_is_not_blamed_on_the_user(cli, check, config):
+    write_config(cli.cwd, **{"trainer": ONLY_FIT} | config)
+    result = check(*["--trainer.devices=2"] * ("trainer" in config)).ok()
+    assert findings(result, "ok")["resume"].endswith("the same state_dict, optimizer state and logged values")
+    assert "resume" not in findings(result, "note")
 
 
 def test_a_lost_attribute_that_changes_nothing_is_only_a_note(cli, check):

@@ -81,7 +81,7 @@ def test_a_point_may_have_two_ranks(cli):
         (["--grid", "model.widht=1,2"], "Did you mean 'width'?"),
         (["--grid", "model.width=1,2,wide"], "wide"),
         (["--grid", "run.dir=a,b"], "names its runs itself"),
-        (["--grid", "model.width=1,2", "--run.dir=w${model.init_args.width}"], "depends on a key of the grid"),
+        (["--grid", "model.width=1,2", "--run.dir=w${model.init_args.width}"], "depends on a key of --grid"),
         (["--grid", "model.width=1,2", "--run.dir=toy.py"], "is a run or a file"),
     ],
 )

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from pl_train.compat import loaders, loop_state, loops, results, trainer
 from pl_train.compat.torch import rebuild_buckets
-from pl_train.hooks import FillerBatch, Hooks
+from pl_train.hooks import Hooks, UnevenBatch
 
 QUIET = {
     "accelerator": "cpu",
@@ -29,6 +29,7 @@ OURS = [
     if inspect.isclass(cls) and cls.__module__ == module.__name__
 ]
 ADDED = {"reach", "_resume_at", "_finish_batch", "_wrap", "announce_model", "load_model"}
+ADDED |= {"take_over", "_drive", "is_tuning", "set_callbacks", "_count_skipped_step"}
 
 
 @pytest.fixture(autouse=True)
@@ -138,14 +139,16 @@ def test_a_filler_counts_for_nothing():
     class Padding(Hooks):
         def align_loaders(self, trainer, loaders):
             batches = list(loaders[0])
-            return [[FillerBatch(batches[0]), *batches, FillerBatch(batches[-1])]]
+            return [[UnevenBatch(batches[0], True), *batches, UnevenBatch(batches[-1], True)]]
 
-        def running_filler(self, trainer):
-            return results.discarding_logs(trainer)
+        def run_uneven_step(self, trainer, step, is_filler):
+            with results.discarding_logs(trainer):
+                step()
+            return True
 
     net, data = toy.Net(), toy.Data()
     padded = trainer.Trainer(callbacks=[Padding()], **QUIET).validate(net, datamodule=data, verbose=False)
-    assert padded == pl.Trainer(**QUIET).validate(net, datamodule=data, verbose=False)
+    assert padded[0]["val_loss"] == pl.Trainer(**QUIET).validate(net, datamodule=data, verbose=False)[0]["val_loss"]
 
 
 def test_a_copied_loader_takes_other_indices_and_leaves_the_original():

@@ -26,7 +26,7 @@ PATCHED_OR_COPIED = {
     "fast_step": [
         *(f"{LIGHTNING}.trainer.call:_call_{name}" for name in ("lightning_module_hook", "strategy_hook")),
         f"{LIGHTNING}.trainer.call:_call_callback_hooks",
-        f"{LIGHTNING}:LightningModule.log",
+        *(f"{LIGHTNING}:LightningModule.{name}" for name in ("log", "clip_gradients")),
         f"{LIGHTNING}:Trainer._results",
         f"{LIGHTNING}.profilers:PassThroughProfiler.profile",
         f"{LIGHTNING}.utilities.signature_utils:is_param_in_hook_signature",
@@ -36,7 +36,18 @@ PATCHED_OR_COPIED = {
         *(f"{CONNECTORS}.logger_connector.result:_ResultCollection.{name}" for name in ("log", "metrics")),
         f"{CONNECTORS}.logger_connector.result:_ResultMetric.to",
     ],
+    "archive": ["torch.serialization:_save", "torch.serialization:_open_zipfile_writer"],
+    "callbacks": [
+        *(f"{LIGHTNING}.callbacks:StochasticWeightAveraging.on_train_{name}" for name in ("epoch_start", "end")),
+        *(f"{LIGHTNING}.callbacks:ModelPruning.{name}" for name in ("setup", "apply_lottery_ticket_hypothesis")),
+        f"{LIGHTNING}.callbacks:SpikeDetection.load_state_dict",
+    ],
     "results": [f"{CONNECTORS}.logger_connector.result:{name}" for name in ("_Metadata", "_Sync", "_ResultMetric")],
+    "sync_dist": [f"{CONNECTORS}.logger_connector:_LoggerConnector.on_{name}_end" for name in ("batch", "epoch")],
+    "ddp": [
+        "torch.nn.parallel:DistributedDataParallel.__setstate__",
+        f"{LIGHTNING}.overrides.distributed:prepare_for_backward",
+    ],
     "step": [
         *(f"{LIGHTNING}.loops:_AutomaticOptimization.{name}" for name in ("run", "_optimizer_step")),
         f"{LIGHTNING}.loops:_AutomaticOptimization._optimizer_zero_grad",
@@ -48,13 +59,30 @@ PATCHED_OR_COPIED = {
         f"{LIGHTNING}.strategies:DDPStrategy._configure_launcher",
         f"{LIGHTNING}.loggers.utilities:_log_hyperparams",
     ],
+    "cli": [
+        *(f"{LIGHTNING}.cli:LightningCLI.{name}" for name in ("__init__", "parse_arguments", "instantiate_classes")),
+        *(f"{LIGHTNING}.cli:LightningCLI.{name}" for name in ("_run_subcommand", "_prepare_subcommand_kwargs")),
+        f"{LIGHTNING}.cli:LightningCLI._add_configure_optimizers_method_to_model",
+        f"{LIGHTNING}.cli:LightningCLI._parse_ckpt_path",
+    ],
+    "loggers": [
+        f"lightning.fabric.loggers.csv_logs:_ExperimentWriter.{name}"
+        for name in ("save", "_check_log_dir_exists", "_rewrite_with_new_header")
+    ],
     "loop_state": [
         f"{LIGHTNING}.loops.fetchers:_PrefetchDataFetcher",
+        f"{LIGHTNING}.loops:_PredictionLoop._predict_step",
         f"{LIGHTNING}.utilities.combined_loader:_MaxSizeCycle",
     ],
     "torch": [
         "torch.nn.parallel:DistributedDataParallel._pre_forward",
         "torch.nn:RNNBase._update_flat_weights",
+    ],
+    "replicas": ["torch.nn.parallel:DistributedDataParallel._post_forward"],
+    "compiler": [
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        "torch._dynamo.side_effects:SideEffects.is_modified",
+        "torch.autograd.graph:_engine_run_backward",
     ],
     "bitsandbytes": ["bitsandbytes.utils:sync_gpu", "bitsandbytes.optim.optimizer:Optimizer8bit.step"],
     "deepspeed": [

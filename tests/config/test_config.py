@@ -191,16 +191,17 @@ def test_a_refused_command_writes_nothing(cli, flags, word):
     assert not (cli.cwd / "runs").exists()
 
 
-def test_the_old_package_is_refused_with_the_change_that_fixes_it(cli):
-    cli.add("old_package")
-    cli("fit", "--model", "old_package.Net").refused("import lightning.pytorch as pl")
-
-
 @pytest.mark.parametrize(("module", "name"), [("missing_import", "Net"), ("failing", "BadInit")])
 def test_an_exception_in_the_users_code_keeps_its_traceback(cli, module, name):
     cli.add(module)
     result = cli("fit", "--model", f"{module}.{name}")
     assert result.status == 1 and f'{module}.py", line' in result.out, result.out
+
+
+def test_text_for_an_argument_that_also_takes_a_function_is_kept(values):
+    pruning = "{class_path: ModelPruning, init_args: {pruning_fn: l1_unstructured}}"
+    (stored,) = values(f"trainer: {{callbacks: [{pruning}]}}")["trainer"]["callbacks"]
+    assert stored["init_args"]["pruning_fn"] == "l1_unstructured"
 
 
 def test_any_text_survives_config_yaml(values):

@@ -197,10 +197,17 @@ def test_regrouped_parameters_keep_their_optimizer_state(cli, whole, finished):
     assert column(finished, "val_loss") == column(cli.cwd / "straight", "val_loss")
 
 
+IN_A_CHAIN = [{"class_path": "pl_train.WarmupLinear", "init_args": {"warmup_steps": 3}}, {"class_path": "ConstantLR"}]
+
+
 @pytest.mark.parametrize(
     "scheduler",
-    ["pl_train.WarmupCosine", slow({"class_path": "ExponentialLR", "init_args": {"gamma": 0.9}, "interval": "step"})],
-    ids=["ours", "chained"],
+    [
+        "pl_train.WarmupCosine",
+        slow({"class_path": "ExponentialLR", "init_args": {"gamma": 0.9}, "interval": "step"}),
+        slow({"class_path": "ChainedScheduler", "init_args": {"schedulers": IN_A_CHAIN}, "interval": "step"}),
+    ],
+    ids=["ours", "recursive", "chained"],
 )
 def test_a_schedule_goes_on_as_if_the_new_values_had_always_stood(cli, scheduler):
     write_config(cli.cwd, lr_scheduler=scheduler, trainer={"max_epochs": 1})

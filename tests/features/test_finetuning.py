@@ -103,6 +103,21 @@ def test_the_average_leaves_training_alone_when_a_callback_restores_a_checkpoint
     assert_same_weights(last["pl_train"]["trained"], weights(cli.cwd / "plain"))
 
 
+def test_the_average_is_refused_with_pruning(cli):
+    pruning = {"class_path": "ModelPruning", "init_args": {"pruning_fn": "l1_unstructured"}}
+    write_config(cli.cwd, trainer={"callbacks": [pruning]}, ema={"decay": 0.9})
+    cli(*FIT).refused("ema", "ModelPruning")
+    cli(*FIT, "--trainer.callbacks.apply_pruning=false", "--trainer.max_epochs=1").ok()
+
+
+@pytest.mark.parametrize("model", ["tuning.Pruned", slow("tuning.Growing")])
+def test_a_weight_that_training_renames_or_reshapes_ends_the_average(cli, model):
+    cli.add("tuning")
+    write_config(cli.cwd, model={"class_path": model}, ema={"decay": 0.9})
+    result = cli(*FIT)
+    assert result.status == 2 and "renamed, removed or reshaped head.weight" in result.out, result.out
+
+
 @pytest.mark.parametrize("more", [[], slow(["--bitsandbytes.linear", "true"]), slow(["--trainer.devices", 2])], ids=str)
 def test_trainable_only_checkpoints(cli, more):
     write_config(cli.cwd, trainer={"max_epochs": 1})

@@ -67,3 +67,17 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_cannot_be_divided_is_refused(cli, reason):
     cli("fit", "--config", write_config(cli.cwd, distributed=AUTO, **REFUSED[reason])).refused(reason)
+
+
+@pytest.mark.parametrize(
+    ("block", "name"),
+    [("GPT2Block", "GPT2Block"), slow("LlamaDecoderLayer", "GradientCheckpointingLayer"), slow("T5Block", "T5Block")],
+)
+def test_a_hugging_face_model_is_recomputed_as_it_comes(cli, block, name):
+    cli.add("pretrained")
+    model = {"class_path": "pretrained.Net", "init_args": {"block": block}}
+    config = write_config(cli.cwd, model=model, data=False, trainer={"max_epochs": 1})
+    cli("fit", "--config", config, "--run.dir", "kept").ok()
+    out = cli("fit", "--config", config, "--run.dir", "again", f"--activation_checkpointing=[{name}]").ok().out
+    assert f"the activations of {4 if block == 'T5Block' else 2} x {name}" in out
+    assert_same_weights(weights(cli.cwd / "kept"), weights(cli.cwd / "again"))

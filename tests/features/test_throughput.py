@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from helpers import assert_same_run, write_config
+from helpers import assert_same_run, slow, write_config
 
 from pl_train.cli import main
 from pl_train.features.logging import throughput
@@ -52,6 +52,20 @@ def test_mfu_counts_the_models_flops_once_and_disturbs_nothing(cli):
 
     _, rows = fit(cli, "counted", "--trainer.max_epochs=2", gpu="NVIDIA A100-SXM4-80GB")
     assert rows[-2]["time/mfu"] == pytest.approx(mfu, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("uses", ["compile", slow("cond"), slow("flex_attention")])
+def test_counting_flops_leaves_the_users_compiled_code_alone(cli, uses):
+    model = {"class_path": "speedy.Compiling", "init_args": {"uses": uses}}
+    write_config(
+        cli.cwd,
+        model=model,
+        data=KEYS["data"],
+        trainer={"max_steps": 4, "precision": "bf16-mixed"},
+        speed={"compile": False},
+    )
+    out, rows = fit(cli, "run", gpu="NVIDIA A100-SXM4-80GB")
+    assert "MFU is not logged" in out and "time/mfu" not in rows[-1]
 
 
 def test_gpus_with_like_names_are_told_apart():

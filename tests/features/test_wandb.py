@@ -1,12 +1,18 @@
-"""With the real client: offline, or pointed at a closed port of this machine."""
+"""With the real client: offline, or pointed at a port of this machine."""
 
+import http.server
 import json
+import os
 import socket
 import struct
+import subprocess
+import sys
 
 import pytest
 from helpers import column, remarks, snapshot, summary, write_config
 from wandb.proto.wandb_internal_pb2 import Record
+
+from pl_train.cli import main
 
 FIT = ["fit", "--config", "config.yaml", "--run.dir", "run"]
 BLOCK = 32768
@@ -51,6 +57,7 @@ def test_rank_zero_logs_everything_and_a_resume_continues_the_same_run(cli, home
 
     (first, early), (second, late) = logged(cli.cwd / "run")
     assert first.run_id == second.run_id == summary(cli.cwd / "run")["id"]
+    assert second.resume  # or `wandb sync` replaces the first part with it
     described = (first.project, first.entity, first.display_name, first.run_group, first.job_type, list(first.tags))
     assert described == ("demo", "lab", "first", "g", "j", ["a", "b"])
     config = {item.key: json.loads(item.value_json) for item in first.config.update}
@@ -91,6 +98,58 @@ def test_a_server_that_cannot_be_reached_leaves_the_run_offline(cli, home):
     assert [row["val_loss"] for row in rows if "val_loss" in row] == column(cli.cwd / "run", "val_loss")
 
 
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_wandbs_own_commands_set_the_mode(cli, home, mode):
+    def command():
+        del os.environ["WANDB_MODE"]
+        subprocess.run([sys.executable, "-m", "wandb", mode], check=True)
+        return main(FIT)
+
+    write_config(cli.cwd, wandb=True, trainer={"max_steps": 1})
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        server = {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        cli.fork(command, env=home | server).wait().ok()
+    assert len(logged(cli.cwd / "run")) == (mode == "offline")
+
+
+def test_what_wandb_would_refuse_is_named_before_the_run(cli, home):
+    write_config(cli.cwd, wandb={"mode": "offline"})
+    cli(*FIT, "--run.tags", f"[{'a' * 65}]", env=home).refused("run.tags", "64")
+    assert "login" not in cli(*FIT, "--wandb.project", "a/b", env=home).refused("wandb.project", "cannot contain").out
+    assert not (cli.cwd / "run").exists()
+
+
+class ServerWithADeletedRun(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        name = json.loads(request).get("variables", {}).get("name") if b"upsertBucket" in request else None
+        project = {"name": "demo", "entity": {"name": "lab"}}
+        status, answer = 200, {"data": {"viewer": {"id": "1", "entity": "lab"}, "model": {"bucket": None}}}
+        if name == "gone":
+            status, answer = 409, {"errors": [{"message": "run gone was previously created and deleted; try a new id"}]}
+        elif name:
+            answer = {"data": {"upsertBucket": {"bucket": {"id": "1", "name": name, "project": project}}}}
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+def test_a_run_that_was_deleted_in_wandb_gets_a_successor(cli, home):
+    write_config(cli.cwd, wandb={"mode": "online", "project": "demo"}, trainer={"max_steps": 1})
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ServerWithADeletedRun) as server:
+        cli.fork(server.serve_forever)
+        url = f"http://127.0.0.1:{server.server_port}"
+        given = {"WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40, "WANDB_RUN_ID": "gone", "WANDB_INIT_TIMEOUT": 15}
+        out = cli(*FIT, env=home | given).ok().out
+    assert "gone has been deleted, so gonex takes its place" in out and "/runs/gonex" in out, out
+
+
+@pytest.mark.forked_ranks  # so that wandb's service is the only child
 def test_a_failure_in_mid_run_costs_no_training(cli, home):
     cli.add("failing")
     write_config(

@@ -96,7 +96,7 @@ def test_training_matches_ddp(shared_cli, finished, setup):
 
 def test_deepspeed_is_quiet_and_leaves_only_its_config(shared_cli, finished):
     skips = remarks(finished)  # one for each run's NaN step
-    assert len(skips) == 1 + len(SETUPS) and all(line.startswith("Skipped step 2") for line in skips), finished
+    assert len(skips) == 1 + len(SETUPS) and all(line.startswith("Skipped step 1") for line in skips), finished
     files = [{path.name for path in (shared_cli.cwd / name).rglob("*")} for name in ("3", "ddp")]
     assert {name for name in files[0] - files[1] if "tfevents" not in name} == {"deepspeed.json"}
     saved = json.loads((shared_cli.cwd / "3-offloaded" / "deepspeed.json").read_text())
@@ -176,6 +176,7 @@ def test_clipping_matches_ddp(cli, trainer):
         ("2", {"bitsandbytes": True}),
         slow("3", {"bitsandbytes": True, "model": "Restarting"}),
         slow("2-offloaded", {"trainer": {"precision": "bf16-true"}, "model": "Restarting"}),
+        slow("2", {"trainer": {"precision": "bf16-true"}, "tuning": {"zero_optimization.parameter_alignment": True}}),
         slow("3-offloaded", {"trainer": {"precision": "bf16-true"}}),
     ],
 )
@@ -259,6 +260,7 @@ def test_a_hooks_change_to_the_weights_and_their_average_are_kept(cli):
     assert_like_ddp(cli, "2")
 
 
+@pytest.mark.forked_ranks  # the Ctrl-C would end the stand-in that starts ranks
 @pytest.mark.parametrize(("devices", "interrupt"), [(1, {}), slow(2, {"KILL": "step:4", "SIGNAL": "SIGINT"})])
 def test_the_module_is_plain_and_whole_afterwards(cli, devices, interrupt):
     config = yaml.safe_load((cli.cwd / configure(cli, "run", "3", trainer={"devices": devices})).read_text())

@@ -1,29 +1,52 @@
 """Modules with one flaw each, for `check` to find."""
 
 import itertools
-import random
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
 import toy
 
-noise = random.Random(0)
+calls = 0
 
 
 class Counting(toy.Net):
     def __init__(self, matters: bool = True):
         super().__init__()
-        self.matters, self.seen = matters, 0
+        self.matters, self.seen = matters, itertools.count(1)
 
     def training_step(self, batch):
-        self.seen += 1
-        return super().training_step(batch) / (self.seen if self.matters else 1)
+        seen = next(self.seen)
+        return super().training_step(batch) / (seen if self.matters else 1)
 
 
-class GlobalStream(toy.Net):
+class Averaging(toy.Net):
+    """The lost count changes only a buffer, the optimizer's state or a logged value."""
+
+    def __init__(self, where: str):
+        super().__init__()
+        self.where, self.steps = where, itertools.count(1)
+        self.register_buffer("average", torch.zeros(()))
+
     def training_step(self, batch):
-        return super().training_step(batch) * noise.random()
+        loss, steps = super().training_step(batch), next(self.steps)
+        if self.where == "buffer":
+            self.average += (loss.detach() - self.average) / steps
+        elif self.where == "optimizer" and (state := self.trainer.optimizers[0].state.get(self.head.bias)):
+            state["seen"] = torch.tensor(float(steps))
+        elif self.where == "log":
+            self.log("steps", float(steps))
+        elif self.where == "clock":
+            self.average.fill_(time.perf_counter() % 1)
+        return loss
+
+
+class GlobalCount(toy.Net):
+    def training_step(self, batch):
+        global calls
+        calls += 1
+        return super().training_step(batch) / calls
 
 
 class Unseeded(toy.Net):
@@ -38,7 +61,7 @@ class Unseeded(toy.Net):
 class Hidden(toy.Net):
     def __init__(self):
         super().__init__()
-        self.scales = itertools.count(1)
+        self.scales = (scale for scale in range(1, 999))
 
     def training_step(self, batch):
         return super().training_step(batch) * next(self.scales)
@@ -54,6 +77,20 @@ class Spare(toy.Net):
 
     def test_step(self, batch):
         return batch["label"]
+
+
+class Transformer(toy.Net):
+    """It has no flaw, but transformers sets attributes on its submodules as they run."""
+
+    def __init__(self):
+        from transformers import GPT2Config, GPT2Model
+
+        super().__init__()
+        self.gpt = GPT2Model(GPT2Config(vocab_size=toy.CLASSES, n_positions=4, n_embd=8, n_layer=1, n_head=1))
+
+    def training_step(self, batch):
+        hidden = self.gpt(batch[1][:, None], output_hidden_states=True).hidden_states[-1]
+        return super().training_step(batch) + hidden.square().mean()
 
 
 class Keepsake:

@@ -297,6 +297,7 @@ CHANGES = {
     "array": lambda self: self.array.fill(2),
     "dataset's attribute": lambda self: setattr(self.points, "size", 2),
     "global": set_global,
+    "training_step": lambda self: setattr(self, "training_step", lambda batch, batch_idx: 2 * self.loss(batch, 0)),
     "eval mode": lambda self: self.body.eval(),
     "freezing": lambda self: self.body.last.requires_grad_(False),
     "new tensor": lambda self: setattr(self, "offset", self.offset + 1),

@@ -2,6 +2,7 @@
 
 import collections
 import multiprocessing
+import signal
 import time
 import typing
 
@@ -15,6 +16,12 @@ class Pooling(toy.Net):
         with multiprocessing.get_context("fork").Pool(2) as pool:
             pool.map(abs, [1, 2])
             pool.map_async(time.sleep, [900, 900])
+        for _ in range(20):  # so that the signal finds some of them in the middle of their fork
+            helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[900], daemon=True)
+            helper.start()
+            helper.terminate()
+            helper.join(30)
+            assert helper.exitcode == -signal.SIGTERM
 
 
 class Defaults(toy.Net):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -31,6 +32,9 @@ class Net(pl.LightningModule):
 
     def training_step(self, batch):
         if os.environ.get("KILL_AT") == str(self.global_step) and self.global_rank == 0:
+            for thread in threading.enumerate():
+                if thread.name == "pl-train save":
+                    thread.join()
             os.killpg(0, signal.SIGKILL)
         kind, batch = (None, batch) if isinstance(batch, dict) else batch
         with Path(f"{self.trainer.default_root_dir}-{self.global_rank}.jsonl").open("a") as file:

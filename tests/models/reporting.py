@@ -33,7 +33,7 @@ class Secret(toy.Net):
     def __init__(self, token: str, url: str, plain: str):
         super().__init__()
         self.save_hyperparameters()
-        assert self.hparams.token == "hunter2-" + "hunter2" and url.endswith(token)
+        assert self.hparams.token == "-".join(["hunter" + "2"] * 2) and url.endswith(token)
         print("logging in with", token)
 
 

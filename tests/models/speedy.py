@@ -12,6 +12,7 @@ import torch
 import toy
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.data import DataLoader, TensorDataset
 
 
@@ -211,3 +212,22 @@ class Chatty(toy.Net):
     def on_train_end(self):
         self.on_train_batch_end()
         Path("notes.json").write_text(json.dumps(self.notes))
+
+
+class Compiling(Language):
+    """Uses what torch refuses, or leaves uncompiled, under an ordinary dispatch mode."""
+
+    def __init__(self, uses: str):
+        super().__init__()
+        self.uses = uses
+        self.compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager", fullgraph=True)
+
+    def training_step(self, batch):
+        x = torch.ones(4, 16)
+        if self.uses == "compile":
+            assert self.compiled(torch.zeros(())) == 1
+        elif self.uses == "cond":
+            torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        else:
+            flex_attention(*[x[None, None]] * 3)
+        return super().training_step(batch)

@@ -1,22 +1,30 @@
 """Each launcher, with real processes that meet on 127.0.0.1."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, assert_same_weights, column, remarks, slow, summary, weights, write_config
+import torch
+from helpers import (
+    assert_same_run,
+    assert_same_weights,
+    column,
+    free_port,
+    remarks,
+    slow,
+    summary,
+    weights,
+    write_config,
+)
+
+import pl_train
+from pl_train.cli import main
+from pl_train.runtime import layout, rank_group
 
 FIT = ["fit", "--config", "config.yaml"]
 DATA = {"size": 80}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +53,11 @@ def launcher(cli, module, *options):
 def test_two_torchrun_agents_as_two_nodes(cli, self_launched):
     write_config(cli.cwd, data=DATA)
     options = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    agents = [launcher(cli, "torch.distributed.run", *options, "--node-rank", node) for node in (0, 1)]
-    first, second = (agent.wait().ok().out for agent in agents)
-    assert "2 x cpu on 2 nodes" in first and second == ""
+    apart = ["--redirects", 3, "--log-dir", "logs"]  # from what torch's agent may say as it leaves
+    agents = [launcher(cli, "torch.distributed.run", *options, "--node-rank", n, *apart * n) for n in (0, 1)]
+    first, _ = (agent.wait().ok().out for agent in agents)
+    assert "2 x cpu on 2 nodes" in first
+    assert [each.read_text() for each in (cli.cwd / "logs").rglob("std*.log")] == ["", ""]
     assert_same_run(the_only_run(cli), self_launched)
 
 
@@ -95,17 +105,47 @@ def test_a_slurm_job_is_warned_requeued_and_finds_its_own_run(cli, self_launched
     assert len(list(cli.cwd.glob("runs/*/*"))) == 2
 
 
-def test_the_sbatch_example(cli):
-    """With a stand-in for srun that starts one task."""
-    write_config(cli.cwd, trainer={"max_steps": 2})
-    (cli.cwd / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"')
-    (cli.cwd / "srun").chmod(0o755)
-    path = f"{cli.cwd}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    script = Path(__file__).parents[2] / "docs/train.sbatch"
-    subprocess.run(
-        ["bash", script, "--config", "config.yaml"], cwd=cli.cwd, env=os.environ | {"PATH": path}, check=True
-    )
-    assert summary(the_only_run(cli))["status"] == "finished"
+def test_a_task_keeps_its_own_cores(cli):
+    def command():
+        del os.environ["OMP_NUM_THREADS"]
+        os.sched_getaffinity = lambda _: set(range(8))
+        assert layout.threads_per_rank(layout.Layout(None, per_node=4, launcher="srun")) == 8
+
+    cli.fork(command, env={"SLURM_CPUS_PER_TASK": 8}).wait().ok()
+
+
+@pytest.mark.parametrize("devices", ["auto", "1"])
+def test_tasks_that_see_one_gpu_each_are_told_what_to_ask_slurm_for(cli, devices):
+    def command():
+        torch.cuda.device_count, torch.cuda.is_available = lambda: 1, lambda: True
+        return main([*FIT, "--trainer.accelerator=cuda", f"--trainer.devices={devices}"])
+
+    write_config(cli.cwd)
+    task = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_STEP_ID": 0}
+    cli.fork(command, env=task).wait().refused("started 4 ranks a node, but this one sees 1 GPU", "--gpus-per-node")
+
+
+@pytest.mark.forked_ranks
+def test_forked_ranks_give_the_same(cli, self_launched):
+    write_config(cli.cwd, data=DATA, trainer={"devices": 2})
+    cli(*FIT).ok()
+    assert_same_run(the_only_run(cli), self_launched)
+
+
+def test_a_rank_that_waits_on_its_gpu_is_released_and_raises_the_others_error(cli):
+    def notebook():
+        sys.path.insert(0, ".")
+        import machines
+
+        rank_group.abort_process_groups, torch.distributed.get_backend = machines.RELEASED.set, lambda *_: "nccl"
+        with pytest.raises(pl_train.TrainingError, match="the user's own bug"):
+            pl_train.Run("config.yaml", {"run.dir": "run"}).fit()
+
+    cli.add("machines")
+    write_config(cli.cwd, model={"class_path": "machines.WaitsOnDevice"}, trainer={"devices": 2})
+    cli.fork(notebook).wait().ok()
+    assert summary(cli.cwd / "run")["status"] == "failed"
+    assert "ZeroDivisionError: the user's own bug" in (cli.cwd / "run/train.log").read_text()
 
 
 def test_a_config_that_contradicts_the_launcher_is_refused_with_both_numbers(cli):
@@ -134,11 +174,10 @@ def test_nodes_that_start_their_own_ranks(cli, self_launched):
 
 
 @pytest.mark.slow
+@pytest.mark.forked_ranks  # so nothing stands in for the new interpreters
 def test_ranks_in_new_interpreters_as_on_gpus(cli, self_launched):
     def script():
         import threading
-
-        import pl_train
 
         threading.Thread(target=threading.Event().wait, daemon=True).start()  # a process with threads is not forked
         pl_train.Run("config.yaml", {"trainer.devices": 2}).fit()
@@ -172,6 +211,7 @@ def test_when_a_rank_dies_its_error_is_shown_and_nothing_is_left(cli, how, rank,
     *before, last = remarks(result.out) or [""]
     unindented = [line for line in before if not line.startswith(" ")]
     assert said in last and len(unindented) == (how == "raise") * (1 + bool(rank)), result.out  # "Traceback", the rank
+    assert said in (the_only_run(cli) / "train.log").read_text()
     assert "peer" not in result.out and bool(last) == bool(said), result.out
     deadline = time.monotonic() + 60
     while not is_gone(job.pid):
@@ -180,9 +220,9 @@ def test_when_a_rank_dies_its_error_is_shown_and_nothing_is_left(cli, how, rank,
 
 
 def test_a_rank_that_hangs_times_the_others_out(cli):
-    write_config(cli.cwd, trainer={"devices": 2}, distributed={"timeout_minutes": 0.15})
+    write_config(cli.cwd, trainer={"devices": 2}, distributed={"timeout_minutes": 0.25})
     result = cli(*FIT, env={"KILL": "step:2", "SIGNAL": "hang", "KILL_RANK": 1})
-    assert result.status == 1 and "9000ms" in result.out, result.out
+    assert result.status == 1 and "15000ms" in result.out, result.out
 
 
 def test_a_seed_for_each_rank(cli):

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from pl_train.runtime import rng
-from pl_train.runtime.walk import Backup, walk
+from pl_train.runtime.side_effects import Backup
+from pl_train.runtime.walk import walk
 
 # Each holds `inner` one level further down.
 HOLDERS = [
@@ -40,7 +41,7 @@ def test_a_node_has_the_users_name_and_the_stored_path():
     root = module(first=nn.ReLU(), body=nn.Sequential(module(options={"a": 0, "noise": [SimpleNamespace(rng=7)]})))
     (node,) = (each for each in walk({"self": root}) if each.attribute == "rng")
     assert node.name == "self.body.0.options['noise'][0].rng"
-    assert node.path == "._modules.1._modules.0.options.1.0.rng"
+    assert node.path == "self._modules.1._modules.0.options.1.0.rng"
 
 
 def test_a_cycle_ends_and_a_list_of_samples_is_not_entered():
@@ -92,7 +93,7 @@ def test_a_long_containers_own_generator_is_found(container):
 
 def test_a_backup_leaves_an_expanded_tensor_alone():
     owner = SimpleNamespace(unset=torch.tensor(torch.nan).expand(3))
-    Backup(walk({"self": owner})).restore()
+    Backup({"self": owner}).restore()
     assert owner.unset.isnan().all()
 
 
@@ -121,10 +122,26 @@ def test_a_seeded_block_repeats_and_leaves_the_outer_state_alone():
 def test_a_backup_restores_bindings_and_contents_in_place():
     outputs, total = collections.defaultdict(list, a=[1]), torch.zeros(2)
     owner = SimpleNamespace(count=0, outputs=outputs, total=total, recent=collections.deque([1], maxlen=1))
-    backup = Backup(walk({"self": owner}))
+    backup = Backup({"self": owner})
     owner.count += 1
     outputs["a"].append(2), outputs["b"].append(3), owner.recent.append(4), total.add_(1)
     owner.total = None
     backup.restore()
     assert (owner.count, owner.outputs, list(owner.recent), total.tolist()) == (0, {"a": [1]}, [1], [0, 0])
     assert owner.outputs is outputs and owner.total is total
+
+
+def test_a_backup_copies_the_smallest_arrays_and_lists_the_others(monkeypatch):
+    monkeypatch.setattr("pl_train.runtime.side_effects.MAX_BYTES", 100)
+    owner = torch.nn.Linear(8, 8)
+    owner.register_buffer("large", torch.zeros(24))
+    owner.small, owner.row = np.zeros(1), torch.zeros(2).as_strided((1, 2), (0, 1))
+    backup, with_weights = Backup({"self": owner}), Backup({"self": owner}, with_parameters=True)
+    owner.large += 1
+    owner.small += 1
+    owner.row[0] += 1
+    backup.restore()
+    assert (owner.large.sum(), owner.small.sum(), owner.row.sum()) == (24, 0, 0)
+    assert [node.name for node in backup.unsaved] == ["self.large"]
+    with_weights.restore()
+    assert owner.large.sum() == 0

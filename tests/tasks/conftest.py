@@ -2,6 +2,7 @@
 
 import json
 
+import chats
 import pytest
 import torch
 from lightning.pytorch import Trainer
@@ -42,6 +43,11 @@ def tiny_gpt2(tmp_path_factory):
     sizes = {"vocab_size": len(tokenizer), "n_positions": 256, "n_embd": 16, "n_layer": 1, "n_head": 2}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory):
+    return chats.write_model(tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,13 @@
 import json
 import pickle
 import random
+import shutil
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
+from helpers import slow, weights, write_config
 
 from pl_train.errors import ConfigError
 from pl_train.tasks import CausalLM, TokenText, _token_cache
@@ -76,7 +79,7 @@ def test_ten_times_the_text_takes_no_more_memory(tiny_gpt2, text, tmp_path, monk
     for copies in (5, 50):
         (tmp_path / "big").write_bytes(text.read_bytes() * copies)
         tracemalloc.start()
-        _token_cache.cached_tokens(str(tmp_path / "big"), tokenizer, "text", paragraphs=False, cache_dir=None)
+        _token_cache.cached_tokens("data.path", str(tmp_path / "big"), tokenizer, "text", False, cache_dir=None)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -119,3 +122,32 @@ def test_settings_that_cannot_work_are_refused(tiny_gpt2, text, trainer):
         TokenText(tiny_gpt2, text, context=99999)
     with pytest.raises(ConfigError, match="at most 256"):
         trainer().validate(CausalLM(tiny_gpt2), TokenText(tiny_gpt2, text, context=257))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--trainer.accumulate_grad_batches 5",
+        slow("--trainer.devices 2 --data.batch_size 2"),
+        slow("--trainer.devices 2 --trainer.accumulate_grad_batches 2"),
+        slow("--trainer.devices 2 --trainer.accumulate_grad_batches 3 --zero.stage 2"),
+        slow("--trainer.accumulate_grad_batches 4 --zero.stage 3"),
+    ],
+)
+@pytest.mark.parametrize("clip", [0, slow(0.05)])
+def test_the_gradient_is_that_of_the_mean_over_all_tokens(cli, tiny_gpt2, flags, clip):
+    folder = Path(shutil.copytree(tiny_gpt2, cli.cwd / "model"))
+    without_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | without_dropout))
+    path = jsonl(cli.cwd / "a.jsonl", ["a", "the lazy dog " * 9, "fox jumps", "b c d e f", "held out"])
+    data = {"tokenizer": "./model", "path": path.name, "context": 64, "batch_size": 1}
+    write_config(
+        cli.cwd,
+        model={"class_path": "pl_train.tasks.CausalLM", "init_args": {"name": "./model"}},
+        data={"class_path": "pl_train.tasks.TokenText", "init_args": data},
+        trainer={"max_steps": 1, "gradient_clip_val": clip},
+        optimizer={"class_path": "SGD", "init_args": {"lr": 1.0}},
+    )
+    assert "1 steps" in cli("fit", "-c", "config.yaml", "--run.dir", "whole", "--data.batch_size", 4).ok().out
+    cli("fit", "-c", "config.yaml", "--run.dir", "split", *flags.split()).ok()
+    torch.testing.assert_close(weights(cli.cwd / "split"), weights(cli.cwd / "whole"), rtol=0, atol=1e-6)

@@ -7,22 +7,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pl_train.commands.check import estimate
+from pl_train.commands.check import compiled, estimate
 from pl_train.commands.check.dry_run import DryRunner, Seen
 from pl_train.errors import ConfigError, TrainingError, abbreviate
+from pl_train.features.checkpoint.monitor import Choice
 from pl_train.runtime.launcher import refuse_launcher
 from pl_train.runtime.processes import SIGNALS, Crashed
-from pl_train.runtime.signals import StopRequest, handling
+from pl_train.runtime.signals import StopRequest
 
 KEEP_STATE = (
     "Make it a buffer, or save it in on_save_checkpoint and restore it in on_load_checkpoint (in a callback or a data "
     "module, in state_dict and load_state_dict)."
 )
+FIND_NOISE = "Look for an unseeded generator, a clock, a set's order, or a kernel that is not deterministic."
 
 
 def check(configs: Sequence[str], overrides: Sequence[tuple[str, Any]]) -> int:
     refuse_launcher("check")
-    with handling(SIGNALS, StopRequest(None)), tempfile.TemporaryDirectory(prefix="pl-train-check-") as scratch:
+    with StopRequest(None).handling(SIGNALS), tempfile.TemporaryDirectory(prefix="pl-train-check-") as scratch:
         checker = Checker(DryRunner(configs, overrides, Path(scratch)))
         checker.run()
     faults = checker.faults
@@ -59,6 +61,8 @@ class Checker:
         for stage in timed["stages"]:
             self._evaluate(stage)
         self.runner.clear("reference")
+        for finding in compiled.findings(self.runner, timed["accumulation"]):
+            self.report(*finding)
         if can_save:
             self._resume(timed, reference)
         else:
@@ -117,8 +121,9 @@ class Checker:
         if self.runner.changes or not can_save:
             return
         monitor = self.real["checkpoint"]["monitor"] or "val_loss"
-        if monitor in seen["logged"]:
-            self.report("ok", "monitor", f"{monitor} is logged")
+        if found := seen["monitor"] and Choice(**seen["monitor"]):
+            is_sure = found.source and not found.warning
+            self.report("ok" if is_sure else "note", "monitor", found.warning or f"{found.name} is logged: {found}")
         else:
             choice = f"For one, set checkpoint.monitor. Logged: {abbreviate(seen['logged']) or 'nothing'}."
             self.report("note", "monitor", f"{monitor} is not logged, so there will be no best.ckpt.", choice)
@@ -127,7 +132,13 @@ class Checker:
         try:
             metrics = self.runner.evaluate("reference", stage)
         except (ConfigError, TrainingError) as error:
-            self.report("FAULT", stage, _without_our_frames(error))
+            # Many configs have no data for these stages, and their data modules say so by raising.
+            is_optional = stage == "predict" or (stage == "test" and not self.real["evaluation"]["test_after_fit"])
+            if is_optional and not self.runner.seen():
+                reason = str(error).strip().splitlines()[-1]
+                self.report("note", stage, f"not tried, as it cannot set up its data: {reason}")
+            else:
+                self.report("FAULT", stage, _without_our_frames(error))
             return
         bad = [name for name, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)]
         if losses := [name for name in bad if "loss" in name or name == self.real["checkpoint"]["monitor"]]:
@@ -148,44 +159,66 @@ class Checker:
             self.report("note", "resume", "not tried: the run ends before its second epoch has a step to spare.")
             return
         self.report("ok", "checkpoint", "saves and opens")
-        self._compare(reference["trace"], before["trace"], after["trace"], timed["device"])
+        self._compare(reference, before, after, timed["device"])
 
-    def _compare(self, reference: list[Seen], before: list[Seen], after: list[Seen], device: str) -> None:
-        resumed = [*before, *after]
-        pairs = list(zip(reference, resumed, strict=False))
+    def _compare(self, whole: Seen, stopped: Seen, resumed: Seen, device: str) -> None:
+        reference, before, trace = whole["trace"], stopped["trace"], [*stopped["trace"], *resumed["trace"]]
+        pairs = list(zip(reference, trace, strict=False))
         differs = [(ours["batch"], ours["result"]) != (theirs["batch"], theirs["result"]) for ours, theirs in pairs]
         first = differs.index(True) if any(differs) else len(pairs)
         # What differs between two fresh starts, such as a clock, is no sign of a lost state.
         noise = {name for pair in pairs[: len(before)] for name in _changed(*pair)}
         lost = [name for pair in pairs[len(before) : first + 1] for name in _changed(*pair) if name not in noise]
-        stop = after[0]["step"]
-        if first == len(reference) == len(resumed):
-            self.report("ok", "resume", f"exact: stopped at step {stop}, it resumes to the same weights")
-            own = [name for name in lost if not name.startswith("the global")]
-            if own and (self.real["zero"] or {}).get("stage") != 3:  # which keeps its own counts on each submodule
-                problem = f"{abbreviate(dict.fromkeys(own))} is not restored, which changed nothing in these steps."
-                self.report("note", "resume", problem, f"If training depends on it later: {KEEP_STATE}")
+        stop = f"stopped at step {resumed['trace'][0]['step']}, it resumes to"
+        if first == len(reference) == len(trace):
+            self._compare_outcomes(whole, stopped, resumed, stop, lost, noise, device)
             return
-        is_batch = first < len(pairs) and reference[first]["batch"] != resumed[first]["batch"]
+        is_batch = first < len(pairs) and reference[first]["batch"] != trace[first]["batch"]
         if first < min(len(before), len(pairs)):
             suspects = abbreviate(_changed(*pairs[first]))
             problem = f"two runs with the same seed diverge at step {reference[first]['step']}, so no resume is exact."
             cause = f"What differs: {suspects}." if suspects else "The batches differ." if is_batch else ""
-            advice = "Look for an unseeded generator, a clock, a set's order, or a kernel that is not deterministic."
             verdict = "FAULT" if device == "cpu" or is_batch else "note"
-            self.report(verdict, "resume", problem, f"{cause} {advice}".strip())
+            self.report(verdict, "resume", problem, f"{cause} {FIND_NOISE}".strip())
             return
-        if lost:
-            cause = f"What differs: {abbreviate(dict.fromkeys(lost))}.\n{KEEP_STATE}"
-        elif is_batch:
-            cause = "The batches differ. Look for state that the dataset or its sampler keeps from epoch to epoch."
+        self.report("FAULT", "resume", f"not exact: {stop} different weights.", _cause(lost, is_batch))
+
+    def _compare_outcomes(
+        self, whole: Seen, stopped: Seen, resumed: Seen, stop: str, lost: list[str], noise: set[str], device: str
+    ) -> None:
+        """Judge two runs whose steps gave the same losses and parameters, by what they have saved and logged."""
+        saved, logs = _differing(whole["saved"], resumed["saved"]), whole["logs"]
+        unsteady = [name for name, rows in stopped["logs"].items() if rows != logs.get(name, [])[: len(rows)]]
+        logged = [name for name in _differing(logs, resumed["logs"]) if name not in unsteady]
+        if saved and noise.issuperset(saved):
+            problem = f"two runs with the same seed differ in {abbreviate(saved)}, so no resume is exact."
+            self.report("FAULT" if device == "cpu" else "note", "resume", problem, FIND_NOISE)
+        elif saved or logged:
+            names = abbreviate([*saved, *(f"the logged {name}" for name in logged)])
+            problem = f"not exact: {stop} the same parameters, but differs in {names}."
+            self.report("FAULT", "resume", problem, _cause([name for name in lost if name not in saved], False))
         else:
-            cause = "The batches and RNG state are the same. Look for state in the optimizer, a global or a closure."
-        self.report("FAULT", "resume", f"not exact: stopped at step {stop}, it resumes to different weights.", cause)
+            same = "state_dict, optimizer state" if whole["saved"] else "parameters"  # a sharded checkpoint is not read
+            left_out = [f"Not compared, as two fresh runs differ in it: {abbreviate(unsteady)}."] if unsteady else []
+            self.report("ok", "resume", f"exact: {stop} the same {same} and logged values", *left_out)
+            if own := [name for name in lost if not name.startswith("the global")]:
+                problem = f"{abbreviate(dict.fromkeys(own))} is not restored, which changed nothing in these steps."
+                self.report("note", "resume", problem, f"If training depends on it later: {KEEP_STATE}")
+
+
+def _cause(lost: list[str], is_batch: bool) -> str:
+    if lost:
+        return f"What differs: {abbreviate(dict.fromkeys(lost))}.\n{KEEP_STATE}"
+    if is_batch:
+        return "The batches differ. Look for state that the dataset or its sampler keeps from epoch to epoch."
+    return "The batches and RNG state are the same. Look for state in the optimizer, a global or a closure."
 
 
 def _changed(ours: Seen, theirs: Seen) -> list[str]:
-    ours, theirs = ours["state"], theirs["state"]
+    return _differing(ours["state"], theirs["state"])
+
+
+def _differing(ours: Seen, theirs: Seen) -> list[str]:
     return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 

@@ -40,7 +40,7 @@ def _is_count(limit: Any) -> bool:
 
 
 def memory(seen: dict[str, Any]) -> str:
-    where = "GPU memory" if seen["device"] == "cuda" else "main memory, loader workers aside"
+    where = "GPU memory" if seen["device"] not in ("cpu", "mps") else "main memory, loader workers aside"
     return f"{size(seen['memory'])} of {where}, at the peak"
 
 

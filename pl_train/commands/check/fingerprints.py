@@ -3,20 +3,21 @@
 import itertools
 import sys
 import zlib
-from collections import deque
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torchmetrics import Metric, MetricCollection
 
 from pl_train.compat.attributes import FRAMEWORK_ATTRIBUTES
 from pl_train.hooks import user_callbacks
+from pl_train.runtime.members import is_internal
 from pl_train.runtime.rng import Generators, device_state, read_state
-from pl_train.runtime.walk import CONTAINERS, GENERATOR_TYPES, OPAQUE, Node, is_part, walk
+from pl_train.runtime.walk import CONTAINERS, GENERATOR_TYPES, SCALARS, Node, is_part, walk
 
 MAX_VALUES, MAX_ITEMS = 50_000, 1024  # in one checksum, and of one container
 METRICS, NOT_STATE = (Metric, MetricCollection), FRAMEWORK_ATTRIBUTES - {"training"}
@@ -38,7 +39,8 @@ def state(trainer: Trainer) -> dict[str, int]:
     callbacks = [each for each in user_callbacks(trainer) if not type(each).__module__.startswith("lightning")]
     owners |= {type(each).__name__: each for each in (data, *callbacks) if each is not None}
     for prefix, owner in owners.items():
-        found |= {f"{prefix}.{name}": each for name, each in vars(owner).items() if name not in NOT_STATE}
+        own = [name for name in vars(owner) if name not in NOT_STATE and not is_internal(owner, name)]
+        found |= {f"{prefix}.{name}": vars(owner)[name] for name in own}
     for source in {type(owner).__module__ for owner in (module, data) if owner is not None}:
         for name, value in vars(sys.modules[source]).items():
             if isinstance(value, (int, float, list, dict, torch.Tensor, *GENERATOR_TYPES)) and name[:2] != "__":
@@ -47,22 +49,19 @@ def state(trainer: Trainer) -> dict[str, int]:
 
 
 def of(value: Any) -> int:
-    nodes = itertools.islice(walk({"": value}, _enters, _first_items, max_items=0), MAX_VALUES)
+    nodes = itertools.islice(walk({"": value}, _enters, MAX_ITEMS), MAX_VALUES)
     return zlib.crc32(b"\0".join(_contents(node.value) for node in nodes))
 
 
 def _enters(node: Node) -> bool:
-    return is_part(node) and not isinstance(node.value, (*OPAQUE, torch.nn.Module, Optimizer, DataLoader))
-
-
-def _first_items(node: Node) -> list[tuple[str, Any]]:
-    items = node.value.values() if isinstance(node.value, dict) else node.value
-    is_ordered = isinstance(node.value, dict | list | tuple | deque)
-    return [("", each) for each in itertools.islice(items, MAX_ITEMS)] if is_ordered else []
+    is_apart = isinstance(
+        node.value, type | FunctionType | torch.nn.Module | LightningDataModule | Optimizer | DataLoader
+    )
+    return is_part(node) and not is_apart
 
 
 def _contents(value: Any) -> bytes:
-    if isinstance(value, bool | int | float | str | bytes | np.generic | None):
+    if isinstance(value, bool | int | float | str | bytes | np.generic | itertools.count | None):
         return repr(value).encode()
     if isinstance(value, torch.Tensor):
         return _tensor(value)
@@ -70,7 +69,11 @@ def _contents(value: Any) -> bytes:
         return b"" if value.dtype.hasobject else value.flat[:MAX_ELEMENTS].tobytes()
     if isinstance(value, GENERATOR_TYPES):
         return repr(read_state(value)).encode()
-    return repr(len(value)).encode() if isinstance(value, CONTAINERS) else b""
+    if not isinstance(value, CONTAINERS):
+        return b""
+    # The walk does not enter a long container.
+    items = () if isinstance(value, set | frozenset) else dict.values(value) if isinstance(value, dict) else value
+    return repr([len(value), *(each for each in itertools.islice(items, MAX_ITEMS) if type(each) in SCALARS)]).encode()
 
 
 def _tensor(tensor: torch.Tensor) -> bytes:

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from pl_train.commands.check import fingerprints
+from pl_train.compat.loop_state import current_step
 from pl_train.features.logging.throughput import peak_memory
 from pl_train.hooks import Hooks
 
@@ -38,7 +39,7 @@ class Probe(Hooks):
             signal.raise_signal(signal.SIGTERM)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._step = trainer.global_step
+        self._step = current_step(trainer)
 
     def on_loss(self, loss: Tensor) -> None:
         # Reading a value is not allowed while a CUDA graph is captured.
@@ -57,6 +58,16 @@ class Probe(Hooks):
 
     def at_end(self, trainer: Trainer) -> dict[str, Any]:
         return {}
+
+
+class Witness(Probe):
+    """Writes its file once an evaluation has its data and begins."""
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._write(trainer)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_exception = None  # type: ignore[assignment]
 
 
 class Stopwatch(Probe):
@@ -134,7 +145,7 @@ class Tracer(Probe):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        entry = {"step": trainer.global_step, "batch": fingerprints.of(batch), "state": fingerprints.state(trainer)}
+        entry = {"step": self._step, "batch": fingerprints.of(batch), "state": fingerprints.state(trainer)}
         self.seen["trace"].append(entry)
         trained = {name: each for name, each in pl_module.named_parameters() if each.requires_grad}
         self._wanted, self._reached = set(trained), set()

@@ -15,7 +15,7 @@ document.addEventListener("change", event => {
 
 for (const line of lines) {
   const title = document.createElementNS(line.namespaceURI, "title");
-  title.textContent = rows[line.dataset.run].cells[0].textContent;
+  title.textContent = rows[line.dataset.run].dataset.name;
   line.append(title);
 }
 
@@ -26,7 +26,7 @@ for (const header of all("th")) header.querySelector("button").addEventListener(
   const text = row => row.cells[header.cellIndex].textContent;
   const unset = row => ["-", "?"].includes(text(row));
   const order = header.classList.contains("number")
-    ? (a, b) => a.replaceAll(",", "") - b.replaceAll(",", "")
+    ? (a, b) => parseFloat(a.replaceAll(",", "")) - parseFloat(b.replaceAll(",", ""))
     : new Intl.Collator("en", {numeric: true}).compare;
   const sorted = [...rows].sort((a, b) => unset(a) - unset(b) || sign * order(text(a), text(b)));
   document.querySelector("tbody").append(...sorted);

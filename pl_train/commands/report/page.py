@@ -10,7 +10,18 @@ from pathlib import Path
 
 from pl_train.commands.report.comparison import Column, Comparison
 from pl_train.commands.report.survey import RunInfo
-from pl_train.runtime.curves import Curve, curves_of, draw, importance, printable, sample_lines, style_axes
+from pl_train.runtime.curves import (
+    Curve,
+    curves_of,
+    draw,
+    draw_band,
+    draw_parent,
+    importance,
+    printable,
+    sample_lines,
+    style_axes,
+)
+from pl_train.runtime.remote.local_copy import fetched
 from pl_train.runtime.run_dir import parse_rows
 
 OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="pl-train report">'
@@ -20,13 +31,15 @@ STYLE, SCRIPT = (Path(__file__).with_suffix(suffix).read_text() for suffix in ("
 
 
 def render(comparison: Comparison) -> str:
-    curves = [_curves(run) for run in comparison.runs]
-    monitors = {run.best.metric for run in comparison.runs if run.best}
-    counts = Counter(name for run_curves in curves for name in run_curves)
+    curves = [[_curves(run, run.dir.metrics) for run in row] for row in comparison.rows]
+    branches = [row[0] if comparison.status and row[0].parent else None for row in comparison.rows]
+    parents = [_curves(run, run.dir.parent_metrics) if run else {} for run in branches]
+    monitors = {run.best.metric for row in comparison.rows for run in row if run.best}
+    counts = Counter(name for row, parent in zip(curves, parents, strict=True) for own in row for name in own | parent)
     names = sorted(counts, key=lambda name: (name not in monitors, importance(name), -counts[name]))
 
     figures = [
-        f"<figure><figcaption>{escape(printable(name))}</figcaption>{_svg(name, curves)}</figure>"
+        f"<figure><figcaption>{escape(printable(name))}</figcaption>{_svg(name, curves, parents)}</figure>"
         for name in names[:MAX_PANELS]
     ]
     if not names:
@@ -34,6 +47,13 @@ def render(comparison: Comparison) -> str:
     else:
         footer = "Point at a run to pick it out, untick it to hide it, click a heading to sort. "
         footer += "A metric logged more than about 2,000 times is sampled, so a brief spike in it may not show."
+    if names and not comparison.status:
+        footer = (
+            footer.replace("a run", "a row") + " A line is the mean of a row's finished runs, over the steps that all "
+        )
+        footer += "of them have, and its band is one standard deviation to each side."
+    if any(parents):
+        footer += " A branch has its parent's curve, paler, up to the fork."
     if len(names) > MAX_PANELS:
         footer += f" Not drawn: {printable(', '.join(names[MAX_PANELS:]))}."
 
@@ -56,16 +76,16 @@ def render(comparison: Comparison) -> str:
     )
 
 
-def _curves(run: RunInfo) -> dict[str, Curve]:
+def _curves(run: RunInfo, path: Path) -> dict[str, Curve]:
     if run.status == "newer format":
         return {}
     try:
-        with run.dir.metrics.open("rb") as file:
+        with fetched(path).open("rb") as file:
             return curves_of(parse_rows(sample_lines(file)))
     except FileNotFoundError:
         return {}
     except OSError as error:
-        run.problems.append(f"metrics.jsonl cannot be read: {error.strerror}")
+        run.problems.append(f"{path.name} cannot be read: {error.strerror}")
         return {}
 
 
@@ -79,11 +99,11 @@ def _checkbox(color: str, label: str) -> str:
 
 def _table(comparison: Comparison) -> str:
     def classes(column: Column) -> str:
-        first_setting = comparison.settings and column is comparison.settings[0]
+        divides = column is next(iter(comparison.settings if comparison.status else comparison.results), None)
         long = max(map(len, column.cells)) > 60
-        return ("number " if column.is_numeric else "") + ("divide " if first_setting else "") + "long" * long
+        return ("number " if column.is_numeric else "") + ("divide " if divides else "") + "long" * long
 
-    head, body = "", [""] * len(comparison.runs)
+    head, body = "", [""] * len(comparison.rows)
     for column in comparison.columns:
         kind = classes(column)
         box = _checkbox("#475569", "show all") if column is comparison.names else ""
@@ -94,11 +114,15 @@ def _table(comparison: Comparison) -> str:
             elif column is comparison.status:
                 cell = f'<span data-status="{cell}">{cell}</span>'
             body[row] += f'<td class="{kind}">{cell}</td>'
-    rows = "\n".join(f'<tr data-run="{row}">{cells}</tr>' for row, cells in enumerate(body))
+    labels = comparison.names.cells
+    if not comparison.status:
+        settings = [comparison.names, *comparison.settings]
+        labels = [", ".join(f"{each.title}={each.cells[row]}" for each in settings) for row in range(len(body))]
+    rows = "\n".join(f'<tr data-run="{n}" data-name="{escape(labels[n])}">{cells}</tr>' for n, cells in enumerate(body))
     return f"<table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>"
 
 
-def _svg(name: str, curves: list[dict[str, Curve]]) -> str:
+def _svg(name: str, curves: list[list[dict[str, Curve]]], parents: list[dict[str, Curve]]) -> str:
     import matplotlib.style
     from matplotlib.figure import Figure
 
@@ -109,8 +133,12 @@ def _svg(name: str, curves: list[dict[str, Curve]]) -> str:
         figure = Figure(figsize=(5, 3.2))
         axes = figure.add_axes((0.15, 0.14, 0.81, 0.8))
         for row in reversed(range(len(curves))):  # the best run on top
-            if name in curves[row]:
-                draw(axes, curves[row][name], color=_color(row), linewidth=1.1, gid=f"run-{row}")
+            style = {"color": _color(row), "linewidth": 1.1, "gid": f"run-{row}"}
+            own = [each[name] for each in curves[row] if name in each]
+            if name in parents[row]:
+                draw_parent(axes, parents[row][name], own[0] if own else None, zorder=1.9, **style)
+            if own:
+                draw_band(axes, own, **style) if own[1:] else draw(axes, own[0], **style)
         style_axes(axes, name)
         buffer = io.StringIO()
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

@@ -10,7 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from pl_train.errors import ConfigError
+from pl_train.runtime.attempts import in_force
 from pl_train.runtime.curves import printable
+from pl_train.runtime.remote.claim import Claim
+from pl_train.runtime.remote.local_copy import LocalCopy
+from pl_train.runtime.remote.places import locate_run, runs_under
 from pl_train.runtime.run_dir import FORMAT, RunDir
 
 # For when the summary is damaged. config.yaml and train.log alone are not enough: a project's own folder has both.
@@ -42,16 +46,19 @@ class RunInfo:
     best: Best | None = None
     steps_per_second: float | None = None
     settings: dict[Key, Any] | None = None
+    parent: str | None = None  # where it has branched off, in words
     problems: list[str] = field(default_factory=list)
 
 
-def survey(folders: Sequence[Path]) -> list[RunInfo]:
-    """The runs in or under the folders, each once."""
+def survey(folders: Sequence[Path | str]) -> list[RunInfo]:
+    """The runs in or under the folders and URLs, each once."""
     for folder in folders:
-        if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises where a parent cannot be searched)
+        # Path.is_dir raises where a parent cannot be searched.
+        if isinstance(folder, Path) and not os.path.isdir(folder):  # noqa: PTH112
             raise ConfigError(f"{printable(folder)} is not a folder. Name a run directory, or a folder of them.")
     visited: set[Path] = set()
-    runs = [run for folder in folders for run in _walk(folder, visited)]
+    tops = [top for each in folders for top in ([each] if isinstance(each, Path) else runs_under(each))]
+    runs = [run for top in tops for run in _walk(top, visited)]
     if not runs:
         places = ", ".join(map(printable, folders))
         raise ConfigError(f"No runs found in {places}. A run is a folder with the summary.json that pl-train writes.")
@@ -82,15 +89,19 @@ def _walk(top: Path, visited: set[Path]) -> Iterator[RunInfo]:
 def _read(folder: RunDir, summary: dict[str, Any] | None) -> RunInfo:
     if summary and summary["format"] > FORMAT:
         return RunInfo(folder, "newer format", problems=[f"it has format {summary['format']}; upgrade pl-train"])
-    if summary and summary.get("status") == "running" and not folder.may_be_running():
+    if summary and summary.get("status") == "running" and not _may_be_running(folder):
         # It may have ended, or started again, since its summary was read.
-        summary = _summary(folder)
-        if summary and summary.get("status") == "running" and not folder.may_be_running():
+        summary = _summary(RunDir(locate_run(folder.url, "report")) if folder.url else folder)
+        if summary and summary.get("status") == "running" and not _may_be_running(folder):
             summary["status"] = "killed"
 
     if summary and isinstance(summary.get("status"), str):
-        run = RunInfo(folder, summary["status"], _number(summary, "step"))
+        is_debug = summary.get("debug") and summary["status"] == "finished"
+        run = RunInfo(folder, "debug" if is_debug else summary["status"], _number(summary, "step"))
         run.steps_per_second = _number(summary.get("timings"), "steps_per_second")
+        if (step := _number(parent := summary.get("parent"), "step")) is not None and isinstance(parent, dict):
+            place = str(parent.get("dir") or parent.get("checkpoint")).removeprefix(f"{Path.cwd()}/")
+            run.parent = printable(f"a branch of {place} from step {step:,}")
         best = summary.get("best")
         if isinstance(best, dict) and (value := _number(best, "value")) is not None:
             run.best = Best(str(best.get("metric")), str(best.get("mode")), value)
@@ -99,11 +110,28 @@ def _read(folder: RunDir, summary: dict[str, Any] | None) -> RunInfo:
     if run.status in ("running", "killed", "damaged"):  # the summary lags behind the metrics
         run.step = max((step for step in (run.step, _last_step(folder)) if step is not None), default=None)
 
+    if folder.url and not folder.may_be_running() and LocalCopy(folder.url).has_unsent_checkpoints():
+        run.problems.append(f"its newest checkpoints are only in {folder.path}, until `fit` uploads them")
+
     with suppress(ConfigError):
         run.settings = dict(_flatten(folder.read_config(), ())) or None
     if run.settings is None:
         run.problems.append("config.yaml is missing or cannot be read")
+    elif summary:
+        with suppress(KeyError, TypeError, AttributeError):  # in a summary that has been edited
+            run.settings |= _earlier_settings(summary)
     return run
+
+
+def _earlier_settings(summary: dict[str, Any]) -> dict[Key, Any]:
+    """config.yaml has only the latest, but a run that has trained with others is another experiment."""
+    resumes = [each for each in in_force(summary["attempts"]) if each.get("changed") and each["from_step"]]
+    texts = [f"{key}={was} until step {each['from_step']}" for each in resumes for key, was in each["changed"].items()]
+    return {("earlier",): ", ".join(texts).replace("init_args.", "")} if texts else {}
+
+
+def _may_be_running(folder: RunDir) -> bool:
+    return folder.may_be_running() or bool(folder.url and Claim(folder.url).may_be_live())
 
 
 def _summary(folder: RunDir) -> dict[str, Any] | None:

@@ -2,20 +2,24 @@
 
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from pl_train.compat.patching import replaced
+from pl_train.compat.quantized import Dequantized, lazy_state_dicts, plain
 from pl_train.errors import ConfigError
 from pl_train.feature import SHAPES_MODEL, Context, Feature
 from pl_train.runtime import checkpoint_io
-from pl_train.runtime.checkpoint_io import checksum
+from pl_train.runtime.tensors import source_checksum
 
 
 class TrainableOnly(Feature):
     """Drops frozen weights from checkpoints. On loading, checks that the model was rebuilt with the same ones."""
 
     commands = SHAPES_MODEL
-    before = {"EightBit": "the checksums are taken before int8", "TrainedWeights": "it compares the stored keys"}
+    before = {
+        "EightBit": "it tells a quantized weight by the tensor that it was made from",
+        "TrainedWeights": "it compares the stored keys",
+    }
     saves = {"left_out": "A checksum of each frozen weight that `state_dict` lacks."}
 
     def __init__(self, context: Context) -> None:
@@ -30,13 +34,17 @@ class TrainableOnly(Feature):
         return bool(self.leaves_out or self.expected)
 
     def on_model_ready(self, trainer: Trainer) -> None:
-        parameters = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
-        self._names = set(trainer.lightning_module.state_dict())
+        module, strategy = trainer.lightning_module, trainer.strategy
+        state = module.state_dict(keep_vars=True)
+        self._names = set(state)
         self._base = {
-            name: checksum(parameter)
-            for name, parameter in parameters.items()
+            name: source_checksum(state[name] if isinstance(state.get(name), Dequantized) else parameter)
+            for name, parameter in module.named_parameters(remove_duplicate=False)
             if name in self.expected or (self.leaves_out and not parameter.requires_grad)
         }
+        if self.leaves_out:  # so that a save does not dequantize the weights that it is about to drop
+            lazy = lazy_state_dicts()(strategy.lightning_module_state_dict)
+            self.context.cleanup.enter_context(replaced(strategy, "lightning_module_state_dict", lazy))
 
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         left_out = checkpoint_io.left_out(checkpoint)
@@ -61,12 +69,9 @@ class TrainableOnly(Feature):
         if not self.leaves_out:
             return {}
         state = checkpoint["state_dict"]
-        parameters = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
         # Compared, since a weight that was frozen at the start may have been trained since.
         left_out = {
-            name: base
-            for name, base in self._base.items()
-            if name in state and (parameters[name].dtype == torch.int8 or checksum(state[name]) == base)
+            name: base for name, base in self._base.items() if name in state and source_checksum(state[name]) == base
         }
-        checkpoint["state_dict"] = {name: value for name, value in state.items() if name not in left_out}
+        checkpoint["state_dict"] = {name: plain(value) for name, value in state.items() if name not in left_out}
         return {"left_out": left_out}

@@ -11,6 +11,7 @@ from pl_train.compat.loaders import batch_size_of
 from pl_train.errors import ConfigError
 from pl_train.feature import Config, Feature, Section
 from pl_train.runtime.layout import Layout
+from pl_train.runtime.run_length import accumulation_scheduler
 
 
 @dataclass
@@ -23,20 +24,24 @@ class Settings(Section):
             global_batch_size.
         seed_per_rank: Train with seed + rank, so that dropout and augmentation differ. The first weights stay shared.
         timeout_minutes: How long a rank waits for the others before it fails.
+        compare_weights: Under DDP, fail after a save at which the ranks' trained weights differ.
     """
 
     global_batch_size: int | None = None
     auto_micro_batch: bool = False
     seed_per_rank: bool = False
     timeout_minutes: float = 30.0
+    compare_weights: bool = True
 
-    free_on_resume = ("timeout_minutes",)
+    free_on_resume = ("timeout_minutes", "compare_weights")
 
     def __post_init__(self) -> None:
         if self.auto_micro_batch and not self.global_batch_size:
             raise ConfigError("distributed.auto_micro_batch needs distributed.global_batch_size.")
-        if self.timeout_minutes <= 0 or (self.global_batch_size is not None and self.global_batch_size < 1):
-            raise ConfigError("distributed.global_batch_size and distributed.timeout_minutes must be above 0.")
+        if not 0 < self.timeout_minutes < 1e8:
+            raise ConfigError("distributed.timeout_minutes must be above 0 and below 1e8.")
+        if self.global_batch_size is not None and not 0 < self.global_batch_size < 1e12:
+            raise ConfigError("distributed.global_batch_size must be above 0 and below 1e12.")
 
     def configure_ranks(self, layout: Layout) -> Layout:
         return replace(layout, timeout=timedelta(minutes=self.timeout_minutes))
@@ -62,6 +67,8 @@ class GlobalBatch(Feature):
         key, size = "distributed.global_batch_size", self.settings.global_batch_size
         if not (batch := batch_size_of(trainer.train_dataloader)):
             raise ConfigError(f"{key} needs a training loader with a batch_size. Set trainer.accumulate_grad_batches.")
+        if accumulation_scheduler(trainer):
+            raise ConfigError(f"{key} and GradientAccumulationScheduler both set the accumulation. Give only one.")
         unit = batch * trainer.world_size
         if size % unit:
             below = size // unit * unit
@@ -83,7 +90,7 @@ class SeedPerRank(Feature):
         return self.settings.seed_per_rank
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        seed = self.context.start.seed
+        seed = self.context.start.setup_seed
         if seed is not None and trainer.global_rank:
             seed_everything((seed + trainer.global_rank) % 2**32, workers=True, verbose=False)
             os.environ["PL_GLOBAL_SEED"] = str(seed)  # samplers divide one shuffle among the ranks

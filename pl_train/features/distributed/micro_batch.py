@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from pl_train.compat.loaders import changed_loader, is_indexed, with_indices, wi
 from pl_train.compat.step import bare_training_step
 from pl_train.errors import ConfigError, TrainingError, is_out_of_memory
 from pl_train.feature import Context, Feature
-from pl_train.runtime import rng
+from pl_train.runtime import devices, rng
 from pl_train.runtime.layout import shards_model
-from pl_train.runtime.walk import Backup, Node, walk
+from pl_train.runtime.side_effects import undone
 
 NAME = "distributed.auto_micro_batch"
 HELD_COPIES = 3  # of the trained weights: the accumulated gradients, and Adam's two moments
@@ -77,12 +77,10 @@ class MicroBatch(Feature):
             with _without_side_effects(trainer, loader):
                 fits = _fits(trainer, loader, size)
             gc.collect()
-            if device.type == "cuda":
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats(device)
+            devices.release_memory(device)
             if not self.ranks.any(not fits):
                 self.lines["micro-batch"] = f"{size}, the largest that fits, in place of the loader's batch size"
-                self.lines["micro-batch"] += " (never run on a GPU by pl-train's tests)" * (device.type == "cuda")
+                self.lines["micro-batch"] += " (never run on a GPU by pl-train's tests)" * (device.type != "cpu")
                 return size
         raise TrainingError(
             f"{NAME}: not even one sample fits in memory. These keys would help: trainer.precision: bf16-mixed; "
@@ -97,8 +95,7 @@ def _fits(trainer: Trainer, loader: DataLoader[Any], size: int) -> bool:
     device = trainer.strategy.root_device
     trained = [each for each in trainer.lightning_module.parameters() if each.requires_grad]
     reserve = HELD_COPIES * sum(each.nbytes for each in trained)
-    if device.type == "cuda":
-        reserve += int(GPU_HEADROOM * torch.cuda.get_device_properties(device).total_memory)
+    reserve += int(GPU_HEADROOM * devices.total_memory(device))
     try:
         _held = torch.empty(reserve, dtype=torch.uint8, device=device)
         batch = next(iter(with_indices(without_workers(loader), [list(range(size))])))
@@ -118,15 +115,8 @@ def _fits(trainer: Trainer, loader: DataLoader[Any], size: int) -> bool:
 
 @contextmanager
 def _without_side_effects(trainer: Trainer, loader: DataLoader[Any]) -> Iterator[None]:
-    """Restore the RNG state, and each submodule's tensors and attributes, which include a Metric's sums."""
-    module = trainer.lightning_module
-    # Each `__dict__` too, so that attributes which the trial adds are removed.
-    tables = [Node(vars(child), "") for child in module.modules()]
-    backup = Backup([*tables, *walk({"self": module}, lambda node: node.owner is None or node.is_submodule)])
-    with ExitStack() as stack:
-        stack.enter_context(rng.preserved(module, trainer.datamodule, loader, devices=[trainer.strategy.root_device]))  # type: ignore[attr-defined]
-        stack.callback(backup.restore)
-        for child in module.modules():
+    with undone(trainer, with_parameters=True), rng.preserved(loader):
+        for child in trainer.lightning_module.modules():
             if isinstance(child, LightningModule):
-                vars(child)["log"] = lambda *_, **__: None
+                vars(child)["log"] = lambda *_, **__: None  # until it is undone
         yield

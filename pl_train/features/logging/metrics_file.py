@@ -11,18 +11,17 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from lightning.pytorch.loggers import Logger, WandbLogger
-from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from pl_train.runtime.checkpoint_io import cannot_write
+from pl_train.runtime.files import require_unmoved
 
 
 class MetricsFile(Logger):
-    """A Lightning logger that appends a JSON line for each row of metrics."""
+    """A Lightning logger that appends a JSON line for each row of metrics. It is not in `trainer.loggers`."""
 
-    # A ModelCheckpoint of the user's that has no dirpath saves under <save_dir>/<name>/version_0, clear of ours.
-    name = "lightning_logs"
+    name = "metrics"
     version = 0
 
     def __init__(self, folder: Path, path: Path | None) -> None:
@@ -30,25 +29,6 @@ class MetricsFile(Logger):
         super().__init__()
         self.folder, self.path = folder, path
         self._file: IO[bytes] | None = None
-
-    @property
-    def save_dir(self) -> str:
-        return str(self.folder)
-
-    @property
-    def log_dir(self) -> str:
-        return self.save_dir
-
-    # A module that is written for wandb or TensorBoard also runs where they are off, as in `validate`.
-
-    @property
-    def experiment(self) -> Any:
-        return DummyLogger().experiment
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("log_", "watch")) and hasattr(WandbLogger, name):
-            return lambda *args, **kwargs: None
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": None}
@@ -62,6 +42,7 @@ class MetricsFile(Logger):
             return
         row = {"step": step, "epoch": None} | {name: _number(value) for name, value in metrics.items()}
         try:
+            require_unmoved(self.path)
             self._file = self._file or self.path.open("ab", buffering=0)
             self._file.write(json.dumps(row, default=str).encode() + b"\n")
         except OSError as error:
@@ -70,15 +51,14 @@ class MetricsFile(Logger):
     @rank_zero_only
     def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
         """Save images as images/<key>-<step>.png. The signature is that of Lightning's WandbLogger."""
+        require_unmoved(self.folder)
         (self.folder / "images").mkdir(parents=True, exist_ok=True)
         for number, image in enumerate(images):
             parts = [re.sub(r"[^\w-]+", "_", key), step, number if len(images) > 1 else None]
             name = "-".join(str(part) for part in parts if part is not None)
             _save_image(image, self.folder / "images" / f"{name}.png")
 
-    def synced_size(self) -> int:
-        if self._file:
-            os.fsync(self._file.fileno())
+    def size(self) -> int:
         return self.path.stat().st_size if self.path and self.path.exists() else 0
 
     def truncate(self, size: int) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from torch import Tensor
 
+from pl_train.compat.loop_state import current_step
 from pl_train.feature import STAGES, Feature
 from pl_train.features.logging.startup import total_steps
 from pl_train.features.logging.throughput import START_UP_BATCHES
@@ -48,12 +49,12 @@ class ProgressDisplay(Feature):
         self._task = self._bar.add_task("", total=1)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._total = total_steps(trainer)
+        self._total, self._steps_done = total_steps(trainer), self.context.start_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self._loss = outputs.get("loss") if isinstance(outputs, dict) else None
         now = time.monotonic()
-        self._batches += 1
+        self._batches, self._steps_done = self._batches + 1, current_step(trainer) + 1
         if self._batches <= START_UP_BATCHES:
             self._began = now, trainer.global_step, self._fraction(trainer) or 0.0
         if now < self._next_draw:
@@ -75,6 +76,8 @@ class ProgressDisplay(Feature):
         return min(1.0, (trainer.current_epoch + within) / (trainer.max_epochs or 1))
 
     def _position(self, trainer: Trainer) -> str:
+        if not trainer.lightning_module.automatic_optimization:  # where `global_step` counts each optimizer
+            return f"step {self._steps_done}  epoch {trainer.current_epoch}"
         return f"step {trainer.global_step}{f'/{self._total}' if self._total else ''}  epoch {trainer.current_epoch}"
 
     def _status(self, trainer: Trainer) -> str:

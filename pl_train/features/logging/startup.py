@@ -1,13 +1,13 @@
 """The summary that a command prints when it starts."""
 
-import math
-
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from pl_train.compat.loaders import batch_size_of
+from pl_train.compat.quantized import quantized_layers
 from pl_train.feature import STAGES, Feature
+from pl_train.features.logging.batch import describe_batch
 from pl_train.runtime.console import print_block
+from pl_train.runtime.run_length import planned_steps
 
 
 class StartupSummary(Feature):
@@ -19,15 +19,18 @@ class StartupSummary(Feature):
     def on_model_ready(self, trainer: Trainer) -> None:
         parameters = [each for each in trainer.lightning_module.parameters() if not nn.parameter.is_lazy(each)]
         trainable = sum(each.numel() for each in parameters if each.requires_grad)
-        self._counts = f"{sum(each.numel() for each in parameters):,} parameters, {trainable:,} trainable"
+        packed = sum(each.shape.numel() - each.stored[0].numel() for each in quantized_layers(trainer.lightning_module))
+        self._counts = f"{sum(each.numel() for each in parameters) + packed:,} parameters, {trainable:,} trainable"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        size, steps = batch_size_of(trainer.train_dataloader), total_steps(trainer)
-        ranks, accumulation = trainer.world_size, trainer.accumulate_grad_batches
-        factors = f"{ranks} rank{'s' * (ranks > 1)} x {accumulation} accumulated"
-        batch = f"{size * ranks * accumulation} ({size} x {factors})" if size else f"of varied size ({factors})"
+        steps, self._batch = total_steps(trainer), describe_batch(trainer)
         epochs = "no limit" if trainer.max_epochs == -1 else f"up to {trainer.max_epochs} epochs"
-        self._print(trainer, {"batch": batch, "length": f"{steps:,} steps" if steps else epochs})
+        self._print(trainer, {"batch": self._batch, "length": f"{steps:,} steps" if steps else epochs})
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        before, self._batch = self._batch, describe_batch(trainer)
+        if self._batch.partition("\n")[0] != before.partition("\n")[0]:
+            print_block({"batch": f"from epoch {trainer.current_epoch}: {self._batch}"})
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -48,8 +51,7 @@ class StartupSummary(Feature):
 
 
 def total_steps(trainer: Trainer) -> int | None:
-    steps = trainer.estimated_stepping_batches
     if not trainer.lightning_module.automatic_optimization:
         # Lightning counts a step for each of the optimizers, and only the module knows how many it takes.
         return trainer.max_steps if trainer.max_steps > 0 else None
-    return int(steps) if 0 < steps < math.inf else None
+    return planned_steps(trainer) or None

@@ -1,7 +1,5 @@
 """Measures where the time of training goes."""
 
-import resource
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +14,7 @@ from pl_train.compat.loaders import batch_size_of
 from pl_train.compat.step import before_each_fetch
 from pl_train.feature import Context, Feature
 from pl_train.hooks import SafePoint
+from pl_train.runtime.devices import peak_memory, synchronize
 
 DATA_BOUND = 0.4  # the fraction of time spent waiting for data above which the summary gives advice
 MIN_SECONDS_FOR_ADVICE = 5.0
@@ -103,8 +102,7 @@ class Throughput(Feature):
         self.items_per_second = None
         if not span.steps:
             return {}
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # the row is about to be read anyway
+        synchronize(device)  # the row is about to be read anyway
         self._tick()
         self._since_row = Span()
         self._spans = self._spans[0], self._since_row
@@ -142,9 +140,3 @@ def _inputs(batch: Any) -> Tensor | None:
 
 def _are_tokens(inputs: Tensor) -> bool:
     return inputs.ndim == 2 and inputs.dtype in (torch.int64, torch.int32)
-
-
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jsonargparse import Namespace
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import instantiate_class
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -13,19 +12,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pl_train.compat.patching import replaced
-from pl_train.compat.torch import steps_taken, unscale_before_clipping
+from pl_train.compat.torch import unscale_before_clipping
 from pl_train.compat.trainer import unpack_optimizers
 from pl_train.errors import ConfigError
 from pl_train.feature import Context, Feature
-from pl_train.features.optimizer.schedules import Warmup, scheduling_for
+from pl_train.features.optimizer.schedules import Warmup, end_schedules_at, follows_run, scheduling_for
 from pl_train.hooks import hooks
 from pl_train.runtime.checkpoint_io import entries, plain
+from pl_train.runtime.run_length import fraction_done, planned_epochs, planned_steps
 
 Spec = dict[str, Any]  # class_path and init_args
 
 
 class Optimizers(Feature):
-    """Stands in for `configure_optimizers`, logs the learning rates, and steps schedulers in manual optimization."""
+    """Stands in for `configure_optimizers`, and logs the learning rates."""
 
     saves = {"rates": "The learning rates of the latest batch, for the next row of metrics."}
 
@@ -33,11 +33,19 @@ class Optimizers(Feature):
         super().__init__(context)
         self.built: list[dict[str, Any]] = []  # each optimizer's class and groups, before any state is restored
         self._rates: dict[str, Any] = {}
-        self._unstepped: list[dict[str, Any]] = []
+        self.schedulers: list[dict[str, Any]] = []
+        self.has_scheduled = False  # whether those are the config's, arranged by us
 
     def before_trainer(self, arguments: dict[str, Any]) -> None:
-        module = self.context.model
         self.optimizer, self.scheduler = self._spec("optimizer"), self._spec("lr_scheduler")
+        self._first_model = id(self.context.model)
+
+    def before_run(self, trainer: Trainer) -> None:
+        module = self.context.model
+        if self.optimizer and id(module) != self._first_model:
+            raise ConfigError(
+                "cli: the config's optimizer is for the model that the CLI builds, but the CLI's code trains another."
+            )
         own = module.configure_optimizers if is_overridden("configure_optimizers", module) else None
         if own is None and self.optimizer is None:
             name = type(module).__name__
@@ -47,26 +55,38 @@ class Optimizers(Feature):
 
     def _spec(self, key: str) -> Spec | None:
         """The class's arguments as objects, with our keys that the parser does not see."""
-        built, values = self.context.built.get(key), self.context.config.values[key]
-        if not built or not values:
-            return None
+        spec, values = self.context.built.get(key), self.context.config.values[key]
+        if not spec or not isinstance(values, dict) or "class_path" not in values:
+            return spec
         inner = {name: each for name, each in values.get("init_args", {}).items() if name == "schedulers"}
-        return values | {"init_args": vars(built.get("init_args", Namespace())) | inner}
+        return spec | {"interval": values.get("interval"), "init_args": spec["init_args"] | inner}
 
     def _configure(self, module: LightningModule, own: Callable[[], Any] | None) -> Any:
+        arranges = self.optimizer and self.context.built.get("configure_optimizers")  # the CLI's override
         with scheduling_for(module.trainer):
             if self.optimizer:
                 parameters = [each for each in module.parameters() if each.is_floating_point() or each.is_complex()]
                 returned = _build("optimizer", parameters, self.optimizer)
             elif own is None or (returned := own()) is None:
                 return None
+            if arranges:
+                scheduler = self.scheduler and self._schedule(returned, self.scheduler)["scheduler"]
+                returned = arranges(module, optimizer=returned, lr_scheduler=scheduler)
             optimizers, schedulers = unpack_optimizers(returned)
             replaces = bool(schedulers and self.scheduler)
-            if self.scheduler:
+            if self.scheduler and not arranges:
                 schedulers = [self._schedule(optimizer, self.scheduler) for optimizer in optimizers]
         for each in schedulers:
+            if self.scheduler and self.scheduler.get("interval"):
+                each["interval"] = self.scheduler["interval"]
+            timing = each
             if isinstance(each["scheduler"], Warmup):
                 each.setdefault("interval", "step")
+            elif not (module.automatic_optimization or self.scheduler):
+                timing = each | {"interval": "step"}  # the module steps it, whatever its interval says
+            if follows_run(each["scheduler"]):
+                _fit_length(timing, module, len(optimizers))
+        self.schedulers, self.has_scheduled = schedulers, bool(self.scheduler and not arranges)
         for edit in hooks(module.trainer, "edit_optimizers"):
             edit(module, optimizers, [each["scheduler"] for each in schedulers])
         trainer = module.trainer
@@ -74,9 +94,6 @@ class Optimizers(Feature):
             for optimizer in optimizers:
                 unscale_before_clipping(optimizer)
         if not module.automatic_optimization:
-            self._unstepped = [each for each in schedulers if self.scheduler or isinstance(each["scheduler"], Warmup)]
-            for each in self._unstepped:
-                each["scheduler"].optimizer.register_step_post_hook(partial(_note_step, each))
             schedulers = [{name: each[name] for name in each if name != "monitor"} for each in schedulers]
 
         names = {id(parameter): name for name, parameter in module.named_parameters()}
@@ -94,9 +111,9 @@ class Optimizers(Feature):
         if "schedulers" in arguments:
             arguments["schedulers"] = [_build("lr_scheduler", optimizer, inner) for inner in arguments["schedulers"]]
         scheduler = _build("lr_scheduler", optimizer, spec | {"init_args": arguments})
-        config = {"scheduler": scheduler} | ({"interval": spec["interval"]} if spec.get("interval") else {})
+        config = {"scheduler": scheduler}
         if isinstance(scheduler, ReduceLROnPlateau):
-            config["monitor"] = getattr(scheduler, "monitor", self.context.config.settings.checkpoint.metric)
+            config["monitor"] = getattr(scheduler, "monitor", "val_loss")  # until SchedulerStepping knows
         return config
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -106,23 +123,9 @@ class Optimizers(Feature):
         else:
             self._rates = {f"lr/{n}": group["lr"] for n, group in enumerate(groups)}
             self._rates |= {"lr": groups[0]["lr"]} if groups else {}
-        for each in self._unstepped:
-            each["stepped"], each["was"] = False, steps_taken(each["scheduler"])
 
     def extra_metrics(self, trainer: Trainer) -> dict[str, float]:
         return {name: float(rate) for name, rate in self._rates.items()}
-
-    # In manual optimization Lightning steps no scheduler. These two hooks do, unless the module has.
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        for each in self._unstepped:
-            if each.get("interval") == "step" and each["stepped"] and steps_taken(each["scheduler"]) == each["was"]:
-                _step(trainer, each)
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for each in self._unstepped:
-            if each.get("interval") != "step" and steps_taken(each["scheduler"]) == trainer.current_epoch - 1:
-                _step(trainer, each)
 
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         return {"rates": self.extra_metrics(trainer)}
@@ -131,15 +134,19 @@ class Optimizers(Feature):
         self._rates = entries(checkpoint).get("rates", {})
 
 
-def _note_step(config: dict[str, Any], *_: Any) -> None:
-    config["stepped"] = True
-
-
-def _step(trainer: Trainer, config: dict[str, Any]) -> None:
-    if "monitor" not in config:
-        config["scheduler"].step()
-    elif config["monitor"] in trainer.callback_metrics:
-        config["scheduler"].step(trainer.callback_metrics[config["monitor"]])
+def _fit_length(config: dict[str, Any], module: LightningModule, optimizers: int) -> None:
+    """Tell our schedules how often they will be stepped, which need not be once for each of the run's steps."""
+    trainer, frequency = module.trainer, config.get("frequency", 1)
+    if config.get("interval", "epoch") == "epoch":
+        total = planned_epochs(trainer)
+    elif module.automatic_optimization:
+        total = planned_steps(trainer)
+    elif optimizers == 1:
+        total, frequency = planned_steps(trainer), 1
+    else:  # Lightning counts each optimizer's steps
+        total = round(1 / done) if (done := fraction_done(trainer, optimizers, 1)) else None
+    if total:
+        end_schedules_at(config["scheduler"], total // frequency)
 
 
 def _build(key: str, first: Any, spec: Spec) -> Any:

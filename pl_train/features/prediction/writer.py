@@ -1,24 +1,30 @@
 """Streams predictions to disk, from any number of ranks and independent jobs, and resumes after a kill."""
 
+import itertools
 import json
-import shutil
 import uuid
 import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-from filelock import FileLock
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 
 from pl_train.compat.loaders import is_indexed, with_indices
+from pl_train.compat.loop_state import predict_batch
+from pl_train.compat.quantized import lazy_state_dicts
 from pl_train.errors import ConfigError
 from pl_train.feature import Context, Feature
 from pl_train.features.prediction import parts
 from pl_train.features.prediction.shards import IndexedShard, StreamedShard
+from pl_train.features.prediction.splitting import ContradictionError
 from pl_train.runtime.checkpoint_io import checksum
-from pl_train.runtime.files import write_text
+from pl_train.runtime.files import remove, require_unmoved, write_text
+from pl_train.runtime.locks import file_lock
+from pl_train.runtime.remote.urls import shown
+from pl_train.runtime.side_effects import undone
 
 LOADER_OPTIONS = ("batch_size", "num_workers", "workers", "pin_memory", "persistent_workers", "prefetch_factor")
 
@@ -31,14 +37,23 @@ class Predictions(Feature):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.folder = Path(self.settings.dir).expanduser() if self.settings.dir else context.folder
+        is_divided = self.settings.shard or self.settings.range or self.ranks.layout.nodes > 1
+        if is_divided and context.start.run_dir.url and not self.settings.dir:
+            raise ConfigError("Several jobs or nodes cannot merge predictions in object storage. Set prediction.dir.")
         self.result = self.folder / "predictions.jsonl"
         self._parts = self.folder / "predictions.parts"
+        self._replaced = self.folder / "predictions.replaced.jsonl"  # kept until the new result is whole
         self._shards: list[Any] = []
         self._file: IO[bytes] | None = None
         self._is_complete = False
 
     def finish(self, trainer: Trainer, result: Any) -> Any:
-        return result if self.context.config.settings.return_predictions else self.result
+        if not self.context.config.settings.return_predictions:
+            return self.result
+        loaders = [result or []] if len(self._shards) == 1 else result or [[] for _ in self._shards]
+        # The ranks have taken the batches in turn.
+        whole = [list(_in_turn(each)) for each in zip(*self.ranks.all_gather(loaders), strict=True)]
+        return whole[0] if len(whole) == 1 else whole
 
     def shard_loaders(self, trainer: Trainer, loaders: list[Any]) -> list[Any]:
         limit = trainer.limit_predict_batches
@@ -47,7 +62,7 @@ class Predictions(Feature):
         outcome: Any = None
         if self.ranks.rank == 0:
             try:
-                outcome = self._open_folder(self._source(trainer, loaders))
+                outcome = self._open_folder(self._source(trainer, loaders), trainer.predict_loop.return_predictions)
             except ConfigError as error:
                 outcome = error
         sizes = self.ranks.all_gather(outcome)[0]
@@ -55,10 +70,10 @@ class Predictions(Feature):
             raise sizes
         self._is_complete = sizes is None
         if self._is_complete:
-            print(f"{self.result} is complete, from these weights and data. prediction.overwrite replaces it.")
+            print(f"{shown(self.result)} is complete, from these weights and data. prediction.overwrite replaces it.")
             return [[] for _ in loaders]
         if any(sizes.values()):
-            print(f"Resuming from the predictions in {self._parts}.")
+            print(f"Resuming from the predictions in {shown(self._parts)}.")
         for number, shard in enumerate(self._shards):
             shard.plan(parts.Index(sizes, number))
         pairs = zip(loaders, self._shards, strict=True)
@@ -66,10 +81,16 @@ class Predictions(Feature):
 
     def _source(self, trainer: Trainer, loaders: list[Any]) -> dict[str, Any]:
         """Return checksums of what the predictions depend on."""
-        tensors = [each for each in trainer.lightning_module.state_dict().values() if isinstance(each, torch.Tensor)]
+        with lazy_state_dicts():
+            state = trainer.lightning_module.state_dict()
+        tensors = [each for each in state.values() if isinstance(each, torch.Tensor)]
         config = self.context.config
         specs = [config.secrets.mask(config.values[section]) or {} for section in ("model", "data")]
         arguments = list(map(_arguments, specs))
+        if others := [key for key in config.project_keys if key not in ("trainer", "seed_everything")]:
+            # A project's classes may be fixed, and under any key.
+            specs = [config.secrets.mask(config.values.get(key)) for key in others]
+            arguments = [_arguments(each if _is_spec(each) else {"init_args": _as_mapping(each)}) for each in specs]
         shapes = [
             sized_len(loader.dataset)
             if is_indexed(loader)
@@ -78,10 +99,14 @@ class Predictions(Feature):
         ]
         data = json.dumps([arguments, shapes, trainer.limit_predict_batches], sort_keys=True, default=str)
         weights = repr([checksum(each) for each in tensors])
-        return {"weights": zlib.crc32(weights.encode()), "data or settings": zlib.crc32(data.encode())}
+        checksums = {"weights": zlib.crc32(weights.encode()), "data or settings": zlib.crc32(data.encode())}
+        return checksums | {"precision": str(trainer.precision)}
 
-    def _open_folder(self, source: dict[str, Any]) -> dict[Path, int] | None:
-        """Return the sizes of the parts to resume from, or None if the result is complete."""
+    def _open_folder(self, source: dict[str, Any], needs_all: bool) -> dict[Path, int] | None:
+        """Return the sizes of the parts to resume from, or None if the result is complete.
+
+        A caller that `needs_all` predictions in memory has them all made again, so that the file agrees with them.
+        """
         record = self.folder / "predictions.source.json"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -89,40 +114,57 @@ class Predictions(Feature):
             raise ConfigError(f"prediction.dir: cannot make {self.folder}: {error.strerror}.") from None
         with self._lock():
             earlier = json.loads(record.read_bytes()) if record.exists() else {}
+            earlier = {"precision": source["precision"]} | earlier  # which an earlier release has not recorded
             others = [name for name in source if earlier.get(name) != source[name]]
-            has_result = self.result.exists()
-            if (has_result or any(parts.sizes_in(self._parts).values())) and not self.settings.overwrite:
+            has_result, has_parts = self.result.exists(), any(parts.sizes_in(self._parts).values())
+            if (has_result or has_parts) and not self.settings.overwrite:
                 if others:
                     raise ConfigError(
-                        f"{self.folder} holds predictions from other {' and '.join(others)}.\n"
+                        f"{shown(self.folder)} holds predictions from other {' and '.join(others)}.\n"
                         "Name another prediction.dir, or add `--prediction.overwrite true`."
                     )
-                if has_result:
+                if has_result and not needs_all:
                     return None
-            elif others or has_result:
-                self.result.unlink(missing_ok=True)
-                shutil.rmtree(self._parts, ignore_errors=True)
+            is_one_of_several = self.settings.shard or self.settings.range
+            if others or has_result or (needs_all and not is_one_of_several):
+                if has_result:
+                    self.result.replace(self._replaced)
+                    remove(self.result)  # in object storage too
+                remove(self._parts)
+            elif needs_all and has_parts:
+                print("What earlier jobs have predicted is not predicted again, and so is not returned.")
             write_text(record, json.dumps(source))
             self._parts.mkdir(exist_ok=True)
             return parts.sizes_in(self._parts)
 
-    def _lock(self) -> FileLock:
-        return FileLock(self.folder / ".predictions.lock")
+    def _lock(self) -> Any:
+        return file_lock(self.folder / ".predictions.lock")
 
     def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *arguments: Any) -> None:
         dataloader_idx = arguments[2] if len(self._shards) > 1 else 0
         tag = {"dataloader_idx": dataloader_idx} if len(self._shards) > 1 else {}
+
+        def predict(loader: Any) -> Any:
+            with undone(trainer):
+                return predict_batch(trainer, next(iter(loader)), arguments[1], dataloader_idx)
+
         lines = [
             (key, [(value if isinstance(value, dict) else {"prediction": value}) | tag for value in values])
-            for key, values in self._shards[dataloader_idx].lines(outputs)
+            for key, values in self._shards[dataloader_idx].lines(outputs, predict)
         ]
         self._write(dataloader_idx, lines)
 
     def _write(self, loader: int, lines: list[tuple[int, list[Any]]]) -> None:
         if lines:
+            require_unmoved(self._parts)
             self._file = self._file or (self._parts / f"rank-{self.ranks.rank}-{uuid.uuid4().hex[:8]}.part").open("xb")
             self._file.write(b"".join(parts.line(loader, key, records) for key, records in lines))
             self._file.flush()
+
+    def on_failure(self, error: BaseException) -> None:
+        if isinstance(error, ContradictionError) and self._file:
+            aside = Path(self._file.name).rename(self.folder / f"{Path(self._file.name).stem}.doubtful")
+            error.args = (f"{error}\nThe lines so far may be wrong, so no job builds on them. They are in {aside}.",)
 
     def on_exception(self, *_: Any) -> None:
         if self._file:
@@ -150,8 +192,22 @@ class Predictions(Feature):
                 "completes them writes predictions.jsonl; so does predict without a shard or a range."
             )
             return
-        print(f"Wrote {parts.merge(indexes, self.result):,} predictions to {self.result}.")
-        shutil.rmtree(self._parts)
+        print(f"Wrote {parts.merge(indexes, self.result):,} predictions to {shown(self.result)}.")
+        remove(self._parts)
+        remove(self._replaced)
+
+
+def _in_turn(ranks: Sequence[list[Any]]) -> Iterator[Any]:
+    absent = object()
+    return (each for turn in itertools.zip_longest(*ranks, fillvalue=absent) for each in turn if each is not absent)
+
+
+def _is_spec(value: Any) -> bool:
+    return isinstance(value, dict) and "class_path" in value
+
+
+def _as_mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {"": value}
 
 
 def _arguments(spec: dict[str, Any]) -> dict[str, Any]:

@@ -14,14 +14,18 @@ from torch.utils.data import DataLoader
 from pl_train.compat import loop_state, results
 from pl_train.compat.loaders import batch_size_of, is_indexed
 from pl_train.feature import Context, Feature
-from pl_train.features.resume import attributes, gradient_order
+from pl_train.features import USER_CALLBACKS
+from pl_train.features.resume import first_release
+from pl_train.features.resume.attributes import Attributes
 from pl_train.features.resume.indexed import IndexedLoader
 from pl_train.features.resume.resumable import ResumableLoader
 from pl_train.features.resume.streamed import StreamedLoader
-from pl_train.hooks import Position, user_hook
+from pl_train.hooks import Position, hooks, user_hook
 from pl_train.runtime.console import print_block
+from pl_train.runtime.remote.urls import shown
 from pl_train.runtime.rng import Generators, State, device_state, set_device_state
 from pl_train.runtime.run_dir import FORMAT
+from pl_train.runtime.walk import roots_of
 
 SECONDS_BETWEEN_REPORTS = 5.0
 
@@ -36,14 +40,12 @@ class Resume(Feature):
         "config": "Its config, without secrets.",
         "position": "What comes next: `batch`, `validation` or `epoch`. If null, Resume's entries below are absent.",
         "ranks": "For each rank: its `loop` counters, `loaders` positions, RNG state (`random`, at `epoch_start`, and "
-        "when the loaders were `made`), logged `sums`, and the step outputs that the module has `collected`.",
+        "when the loaders were `made`), logged `sums`, and `plain` attributes.",
         "should_stop": "`trainer.should_stop`.",
         "accumulation": "`trainer.accumulate_grad_batches`.",
         "threads": "The number of CPU threads.",
-        "gradient_order": "The order of the parameters in DDP's buckets.",
         "frozen": "The parameters that do not require a gradient.",
         "evaluating": "The submodules in eval mode.",
-        "attributes": "The module's numbers that training has changed, as text, to warn of on a resume.",
         "gradients": "The gradients that manual optimization has accumulated.",
     }
 
@@ -54,28 +56,30 @@ class Resume(Feature):
         ranks = self.saved.get("ranks")
         self._rank: State = ranks[self.ranks.rank % len(ranks)] if ranks else {}
         self._position: Position | None = None
-        self._is_waiting = bool(ranks)
+        self.doubts: list[str] = []  # why this resume may not be exact
+        self.is_waiting = bool(ranks)  # for the saved position to be restored
         self._loaders: dict[bool, list[ResumableLoader]] = {True: [], False: []}  # by whether they are for training
         self._made: dict[bool, State] = {}
         self._epoch_start: State = {}
-        self._gradient_order: list[str] = []
-        self._first_scalars: dict[str, str] = {}
-        self._given: set[str] = set()
+        self._between_epochs: Generators | None = None  # as a save has just found them
 
     def before_trainer(self, arguments: dict[str, Any]) -> None:
         if self.start.ckpt_path:
-            print_block({"resuming": f"from step {self.context.first_step:,}, {self.start.ckpt_path}"})
+            run_dir, path = self.start.checkpoints_run, shown(self.start.ckpt_path)
+            source = f"of {run_dir.name}" if run_dir and self.start.is_temporary else path
+            print_block({"resuming": f"from step {self.context.start_step:,}, {source}"})
             if not self.saved:
-                print("This resume is not bit-exact: the checkpoint has no loader position and no RNG state.")
+                self.doubts = ["the checkpoint has no loader position and no RNG state"]
+                print(f"This resume is not bit-exact: {self.doubts[0]}.")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._is_waiting and stage == "fit":
+        if self.is_waiting and stage == "fit":
             trainer.fit_loop.resume_at = self.saved["position"]  # type: ignore[attr-defined]
 
     @contextmanager
     def making_loaders(self, trainer: Trainer, is_training: bool) -> Iterator[None]:
         generators = Generators(trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
-        made = self._rank["made"].get(is_training) if self._is_waiting else None
+        made = self._rank["made"].get(is_training) if self.is_waiting else None
         if made:
             generators.set(made["streams"])
         self._made[is_training] = made or {"epoch": trainer.current_epoch, "streams": generators.get()}
@@ -86,26 +90,28 @@ class Resume(Feature):
         is_prefetched = is_training and any(sized_len(loader) is None for loader in loaders)
         # A loader that is returned again keeps its wrapper, and so its persistent workers.
         known: dict[int, Any] = {id(wrapper.source): wrapper for wrapper in self._loaders[is_training]}
-        wrappers = [known.pop(id(loader), None) or _resumable(loader, is_prefetched) for loader in loaders]
+        wrappers = [known.pop(id(loader), None) or self._resumable(loader, is_prefetched) for loader in loaders]
         for wrapper in wrappers:
-            wrapper.is_paused = self._is_waiting
-        self._loaders[is_training] = wrappers
+            wrapper.is_paused = self.is_waiting
+        self._loaders[is_training], self._between_epochs = wrappers, None
         return list(wrappers)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_scalars = attributes.scalars(pl_module)
-        self._given = {*attributes.filled_collections(pl_module)} - self._rank.get("collected", {}).keys()
-        self._gradient_order = gradient_order.restore_or_record(trainer, self.saved.get("gradient_order", []))
+    def _resumable(self, loader: Any, is_prefetched: bool) -> ResumableLoader:
+        """Wrap `loader`. `is_prefetched` says that Lightning may hold a batch that it has not yet trained on."""
+        attributes = self.find(Attributes)
+        if is_indexed(loader) and type(loader).__iter__ is DataLoader.__iter__:
+            return IndexedLoader(loader, is_prefetched, attributes.is_secret, attributes.is_restoring)
+        return StreamedLoader(loader, attributes.is_secret, attributes.is_restoring)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._epoch_start = self._rng_state(trainer)
+    def note_epoch_start(self, trainer: Trainer) -> None:
+        generators, self._between_epochs = self._between_epochs or self._generators(trainer), None
+        self._epoch_start = _rng_state(trainer, generators)
 
     def _generators(self, trainer: Trainer) -> Generators:
         sources = [wrapper.source for wrappers in self._loaders.values() for wrapper in wrappers]
-        return Generators(trainer.lightning_module, trainer.datamodule, *sources)  # type: ignore[attr-defined]
-
-    def _rng_state(self, trainer: Trainer) -> State:
-        return {"streams": self._generators(trainer).get(), "device": device_state(trainer.strategy.root_device)}
+        module, data, *callbacks = roots_of(trainer).items()
+        optimizers = {f"optimizer#{n}": each for n, each in enumerate(trainer.optimizers)}
+        return Generators(module[1], data[1], *sources, **dict(callbacks), **optimizers)
 
     def _set_rng_state(self, trainer: Trainer, state: State) -> None:
         self._generators(trainer).set(state["streams"])
@@ -127,6 +133,8 @@ class Resume(Feature):
             return state
         module, loop = trainer.lightning_module, loop_state.read(trainer)
         mid_pass = position != "epoch" and not loop["is_last_batch"]
+        generators = self._generators(trainer)
+        self._between_epochs = generators if position == "epoch" else None
         rank = {
             "loop": loop | {"batch_size": batch_size_of(trainer.train_dataloader)},
             "loaders": {
@@ -135,20 +143,17 @@ class Resume(Feature):
             },
             "made": self._made,
             "epoch_start": self._epoch_start,
-            "random": self._rng_state(trainer),
+            "random": _rng_state(trainer, generators),
             "sums": results.training_sums(trainer),
-            "collected": attributes.collected(module, self._given),
+            "plain": self.find(Attributes).state(trainer, checkpoint),
         }
-        scalars = attributes.scalars(module)
         return state | {
             "ranks": self.ranks.gather(rank),
             "should_stop": trainer.should_stop,
             "accumulation": trainer.accumulate_grad_batches,
             "threads": torch.get_num_threads(),
-            "gradient_order": self._gradient_order,
             "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
             "evaluating": [name for name, child in module.named_modules() if not child.training],
-            "attributes": {name: text for name, text in scalars.items() if text != self._first_scalars.get(name)},
             # In manual optimization the module may be accumulating gradients over several batches.
             "gradients": {
                 name: parameter.grad
@@ -166,39 +171,28 @@ class Resume(Feature):
         self._repeat_start_hooks(trainer)
         self._restore_module(module)
         reasons = self._restore_loaders(trainer)
-        if unsaved := attributes.restore_collected(module, rank["collected"]):
-            reasons.append(f"self.{', self.'.join(unsaved)} could not be saved, being too large or not plain data")
-        if self.ranks.size > 2 and gradient_order.has_sparse(module):
-            reasons.append("with sparse gradients, three or more ranks add up the first step in another order")
+        wrappers = [*self._loaders[True], *self._loaders[False]]
+        for wrapper in wrappers:
+            wrapper.release()
+        streams = [each.source for each in wrappers if each.kind == "streamed"]
+        reasons += self.find(Attributes).restore(trainer, streams)
+        reasons += first_release.restore_attributes(module, rank.get("collected", {}), self.saved.get("attributes", {}))
+        reasons += filter(None, (hook(trainer) for hook in hooks(trainer, "why_inexact")))
         results.restore_training_sums(trainer, rank["sums"])
         self._set_rng_state(trainer, rank["random"])
         self._epoch_start = rank["epoch_start"]
         trainer.should_stop = self.saved["should_stop"] and not self.start.runs_longer
-        self._is_waiting = False
+        self.is_waiting = False
 
-        scalars = attributes.scalars(module)
-        self._lost = {
-            name: scalars.get(name) for name, was in self.saved["attributes"].items() if scalars.get(name) != was
-        }
-        self.on_train_batch_start = self._report_lost_attributes  # type: ignore[assignment, method-assign]
         if self.config["seed_everything"] is False:
             reasons.append("seed_everything is false, so whatever is drawn while the data is set up differs")
         if self.saved["threads"] != torch.get_num_threads() and module.device.type == "cpu":
             reasons.append(f"it ran on {self.saved['threads']} CPU threads, and now has {torch.get_num_threads()}")
-        if module.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+        if module.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
             reasons.append("some GPU kernels are not deterministic unless trainer.deterministic is true")
-        for reason in dict.fromkeys(reasons):
+        self.doubts = list(dict.fromkeys(reasons))
+        for reason in self.doubts:
             print(f"This resume may not be bit-exact: {reason}.")
-
-    def _report_lost_attributes(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        """Warn of attributes that the resume has lost. It waits for the first batch, as an epoch hook may set them."""
-        del self.on_train_batch_start
-        scalars = attributes.scalars(pl_module)
-        if lost := [f"self.{name}" for name, text in self._lost.items() if scalars.get(name) == text]:
-            print(
-                f"This resume may not be bit-exact: the module changes {', '.join(lost[:5])} and keeps it out of its "
-                "checkpoint. If training depends on it, save it in on_save_checkpoint or make it a buffer."
-            )
 
     def _repeat_start_hooks(self, trainer: Trainer) -> None:
         """Run the start hooks again for what they set outside the checkpoint, then reload what they reset in it."""
@@ -208,7 +202,8 @@ class Resume(Feature):
             loop_state.set_sampler_epochs(trainer)
             self._set_rng_state(trainer, self._rank["epoch_start"])
             loop_state.repeat_epoch_start(trainer)
-        if user_hook(trainer, *names):
+        # Lightning loads the weights before it converts the module, which rounds float64 ones to float32.
+        if user_hook(trainer, *names) or trainer.precision == "64-true":
             loop_state.load_checkpoint_again(trainer)
 
     def _restore_module(self, module: LightningModule) -> None:
@@ -267,6 +262,19 @@ class Resume(Feature):
         return reason
 
 
+def _rng_state(trainer: Trainer, generators: Generators) -> State:
+    return {"streams": generators.get(), "device": device_state(trainer.strategy.root_device)}
+
+
+class EpochStart(Feature):
+    """Has `Resume` keep the RNG state that the epoch's start hooks find."""
+
+    before = {USER_CALLBACKS: "their start hooks may draw"}
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.find(Resume).note_epoch_start(trainer)
+
+
 class _ReplayProgress:
     """Prints a line now and then while consumed batches are replayed."""
 
@@ -278,10 +286,3 @@ class _ReplayProgress:
             self._reported = time.monotonic()
             advice = "`--checkpoint.replay false` skips this, and is not exact."
             print(f"Replaying consumed batches for an exact resume: {left:,} to go. {advice}", flush=True)
-
-
-def _resumable(loader: Any, is_prefetched: bool) -> ResumableLoader:
-    """Wrap `loader`. `is_prefetched` says that Lightning may hold a batch that it has not yet trained on."""
-    if is_indexed(loader) and type(loader).__iter__ is DataLoader.__iter__:
-        return IndexedLoader(loader, is_prefetched)
-    return StreamedLoader(loader)

@@ -5,9 +5,9 @@ import warnings
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
+from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, MultiplicativeLR
 
-from pl_train.compat.torch import last_rates
+from pl_train.compat.torch import last_rates, steps_in
 from pl_train.feature import Context, Feature
 from pl_train.features.optimizer import Optimizers
 from pl_train.runtime.checkpoint_io import entries, plain
@@ -90,10 +90,12 @@ class ChangedConfig(Feature):
         # A lambda's shape is not in the scheduler's state.
         if saved and is_same and not isinstance(scheduler, LambdaLR | MultiplicativeLR):
             return saved
-        if config.reduce_on_plateau or not hasattr(scheduler, "last_epoch"):
+        if config.reduce_on_plateau or not (
+            hasattr(scheduler, "last_epoch") or isinstance(scheduler, ChainedScheduler)
+        ):
             return _merged(saved, before["state"], scheduler.state_dict()) if saved else scheduler.state_dict()
 
-        steps = saved["last_epoch"] if saved else checkpoint["global_step" if config.interval == "step" else "epoch"]
+        steps = steps_in(saved) if saved else checkpoint["global_step" if config.interval == "step" else "epoch"]
         with warnings.catch_warnings(action="ignore"):
             for _ in range(steps):
                 scheduler.step()

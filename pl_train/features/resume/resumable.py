@@ -44,6 +44,10 @@ class ResumableLoader(LoaderWrapper):
         advance(iterator, count, tick)
         self.continue_from(iterator, END, False)
 
+    def release(self) -> None:
+        """End a `restore`, which may have set attributes to what they were earlier in the epoch."""
+        self.rng_replay.attributes.release()
+
     def _begin(self) -> Iterator[Any]:
         raise NotImplementedError
 
@@ -58,4 +62,7 @@ class ResumableLoader(LoaderWrapper):
 def lost_marks(passes: list[Pass]) -> str | None:
     if all(record["whole"] for record in passes):
         return None
-    return "the loader shares a global random generator with the model; if it keeps a shuffle buffer, the order differs"
+    return (
+        "the loader shares a global random generator with the model; if it keeps a shuffle buffer or other state "
+        "that cannot be saved, the order differs"
+    )

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from pl_train.features.resume.plain.rewinding import IsSecret
 from pl_train.features.resume.resumable import ResumableLoader, Tick, lost_marks
 from pl_train.features.resume.rng_replay import END, RngReplay, advance
 from pl_train.runtime.rng import State
-from pl_train.runtime.signals import SignalProofWorkerInit
+from pl_train.runtime.workers import protect_workers
 
 
 class StreamedLoader(ResumableLoader):
@@ -17,13 +18,12 @@ class StreamedLoader(ResumableLoader):
 
     kind = "streamed"
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, is_secret: IsSecret, rewinds: bool) -> None:
         super().__init__(source)
-        has_workers = isinstance(source, DataLoader) and source.num_workers
-        if has_workers and not isinstance(source.worker_init_fn, SignalProofWorkerInit):
-            source.worker_init_fn = SignalProofWorkerInit(source.worker_init_fn)
-        self.rng_replay = RngReplay(source)
+        if isinstance(source, DataLoader) and source.num_workers:
+            protect_workers(source)
         self._has_state = all(hasattr(source, name) for name in ("state_dict", "load_state_dict"))
+        self.rng_replay = RngReplay(source, is_secret, rewinds and not self._has_state)
         # A loader's state leaves out the RNG state of its workers.
         self._has_workers = bool(getattr(source, "num_workers", 0))
         self._anchor: tuple[int, Any] | None = None

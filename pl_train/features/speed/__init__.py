@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from pl_train.compat.loaders import changed_loader
+from pl_train.compat.torch import pinning_what_can_be
 from pl_train.errors import ConfigError
 from pl_train.feature import Config, Context, Feature, Section
-from pl_train.features.speed.requirements import compile_blocker, fusing_blocker
+from pl_train.features.speed.requirements import compile_blocker, fusing_blocker, version_blocker
 from pl_train.runtime.layout import shards_model
 
 UNTESTED = "never run on a GPU by pl-train's tests. Compare a short run with one that has `speed: false`"
@@ -42,6 +43,12 @@ class Settings(Section):
     def validate(self, config: Config, command: str, ranks: int) -> None:
         if command == "fit" and config.settings.zero and (self.compile or self.fused or self.cuda_graph):
             raise ConfigError("speed.compile, speed.fused and speed.cuda_graph do not combine with zero.")
+        if command == "fit" and (self.compile or self.cuda_graph) and (blocker := version_blocker()):
+            raise ConfigError(f"speed.{'compile' if self.compile else 'cuda_graph'} cannot apply: {blocker}.")
+
+    def unusable_on_mps(self, command: str) -> list[str]:
+        names = ("compile", "tf32", "pin_memory", "cuda_graph") if command == "fit" else ()
+        return [f"speed.{name}" for name in names if getattr(self, name)]
 
     def redirect(self, lacks_gpu: bool, notes: list[str]) -> dict[str, Any]:
         named = [name for name in ("tf32", "pin_memory", "cuda_graph") if getattr(self, name) and lacks_gpu]
@@ -77,13 +84,15 @@ class Speed(Feature):
         module, device = trainer.lightning_module, trainer.strategy.root_device
         no_gpu = None if device.type == "cuda" else "this is not a CUDA GPU"
         manual = None if module.automatic_optimization else "the module uses manual optimization"
-        self._applies("cuda_graph", manual or self._sharding(trainer) or (None if is_asynchronous(device) else no_gpu))
-        self._applies("compile", self._sharding(trainer) or compile_blocker(module, device))
+        for_both = version_blocker() or self._sharding(trainer)
+        self._applies("cuda_graph", manual or for_both or (None if is_asynchronous(device) else no_gpu))
+        self._applies("compile", for_both or compile_blocker(module, device))
         is_old = not no_gpu and torch.cuda.get_device_capability(device) < (8, 0)
         has_tf32 = self._applies("tf32", "it needs an Ampere GPU or newer" if is_old else no_gpu)
         if has_tf32 and torch.get_float32_matmul_precision() == "highest":
             torch.set_float32_matmul_precision("high")
-        self._applies("pin_memory", no_gpu)
+        if self._applies("pin_memory", no_gpu):
+            self.context.cleanup.enter_context(pinning_what_can_be())
 
     def choose_loader(self, loader: Any) -> Any:
         if "pin_memory" not in self.active:
@@ -117,7 +126,7 @@ class Speed(Feature):
     def describe(self) -> dict[str, str]:
         active = ", ".join(self.active)
         off = [f"no {', '.join(dict.fromkeys(options))}: {reason}" for reason, options in self._off.items()]
-        untested = {"untested": f"{active}: {UNTESTED}"} if self.context.model.device.type == "cuda" else {}
+        untested = {"untested": f"{active}: {UNTESTED}"} if self.context.model.device.type != "cpu" else {}
         return {"speed": "\n".join(filter(None, [active, *off]))} | untested
 
 

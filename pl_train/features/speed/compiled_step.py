@@ -1,14 +1,16 @@
 """Compiles `training_step` as one piece, loss included, for as long as that is safe and needs no recompiling."""
 
 from collections.abc import Callable, Mapping
-from types import FunctionType
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Trainer
 from torch import Tensor
 
+from pl_train.compat.compiler import NewGraph
 from pl_train.compat.patching import replaced
+from pl_train.features.speed.trial import Values, tensors_in
+from pl_train.features.speed.verdicts import STEP, Verdicts
+from pl_train.features.speed.verified import VerifiedCode
 
 INDEX = "more[0]"  # Dynamo's name for `batch_idx`, in `_call`
 
@@ -34,37 +36,40 @@ def _detached_copy(value: Any) -> Any:
     raise TypeError("the step logs or returns an object that may hold tensors")  # so only its submodules are compiled
 
 
-class CompiledStep:
+class CompiledStep(VerifiedCode):
     """`training_step` as one compiled graph, with its `self.log` calls made afterwards.
 
     `numbers` has each Python number that the code was compiled for. It is saved, so that a resumed run finds a change
     at the same step as an uninterrupted one.
     """
 
-    def __init__(
-        self,
-        module: LightningModule,
-        training_step: Callable[..., Any],
-        numbers: dict[str, float],
-        dynamic: bool | None,
-    ) -> None:
-        self.numbers = numbers
-        self.blocker: str | None = None
-        self._module, self._training_step = module, training_step
-        self._logged: list[tuple[Any, ...]] = []
-        # Dynamo keeps compiled code with the code object, where another run in this process must not find it.
-        own = FunctionType(_call.__code__.replace(), globals())
-        options: dict[str, Any] = {"guard_filter_fn": self._record_guards}
-        self._compiled = torch.compile(own, fullgraph=True, dynamic=dynamic, options=options)
+    may_retain_graph = False
 
-    def __call__(self, *arguments: Any) -> Any:
-        """Run the step. As there is only one graph, a CompileError is raised before anything has run."""
+    def __init__(self, trainer: Trainer, verdicts: Verdicts, numbers: dict[str, float], dynamic: bool | None) -> None:
+        options = {"guard_filter_fn": self._record_guards}
+        super().__init__(STEP, _call, trainer, verdicts, dynamic=dynamic, options=options)
+        self._module, self._numbers = trainer.lightning_module, numbers
+        self._blocker: str | None = None
+        self._logged: list[tuple[Any, ...]] = []
+
+    def run(self, training_step: Callable[..., Any], *arguments: Any) -> Any:
         self._logged.clear()
         with replaced(self._module, "log", self._log), replaced(self._module, "log_dict", self._log_dict):
-            returned = self._compiled(self._training_step, *arguments)
+            returned = self(training_step, *arguments)
         for method, args, kwargs in self._logged:
             getattr(self._module, method)(*args, **kwargs)
         return returned
+
+    def blocker(self, graph: NewGraph) -> str | None:
+        return self._blocker or super().blocker(graph)
+
+    def outputs(self, returned: Any) -> Values:
+        named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        outputs = {"the loss" if name == "loss" else f"the returned `{name}`": each for name, each in named.items()}
+        for method, args, _ in self._logged:
+            logged = {args[0]: args[1]} if method == "log" else args[0]
+            outputs |= {f"the logged `{name}`": each for name, each in logged.items()}
+        return {path: tensor for name, each in outputs.items() for path, tensor in tensors_in(each, name).items()}
 
     def _log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         self._logged.append(("log", (name, _detached_copy(value), *args), kwargs))
@@ -78,7 +83,7 @@ class CompiledStep:
             if not (guard.has_value and is_own and type(guard.value) in (int, float, bool)):
                 continue
             if guard.name == INDEX:
-                self.blocker = "the step uses `batch_idx`"
-            elif repr(self.numbers.setdefault(guard.name, guard.value)) != repr(guard.value):
-                self.blocker = f"`{guard.name.replace('training_step.__self__', 'self')}` has changed"
+                self._blocker = "the step uses `batch_idx`"
+            elif repr(self._numbers.setdefault(guard.name, guard.value)) != repr(guard.value):
+                self._blocker = f"`{guard.name.replace('training_step.__self__', 'self')}` has changed"
         return [True] * len(guards)

@@ -65,7 +65,9 @@ class Mfu(Feature):
             self._flops = total / items if items and total > 0 else None
             self._count = None
             if not self._flops:
-                print("MFU is not logged: the first batch's size or its FLOPs could not be counted.")
+                print(
+                    "MFU is not logged: the first batch's size or its FLOPs could not be counted, as in compiled code."
+                )
 
     on_train_batch_end = on_train_epoch_end = _stop
 

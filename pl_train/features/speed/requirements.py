@@ -10,7 +10,17 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.optim import Optimizer
+from torch.torch_version import TorchVersion
 from torchmetrics import Metric, MetricCollection
+
+# With 2.8, a compiled step that recomputes activations counts each batch twice in BatchNorm.
+OLDEST_TORCH = "2.11"
+
+
+def version_blocker() -> str | None:
+    """For compiling and for CUDA graphs, which rely on more of torch than the rest."""
+    is_old = TorchVersion(torch.__version__) < f"{OLDEST_TORCH}.dev0"
+    return f"it needs torch {OLDEST_TORCH} or newer, and this is {torch.__version__}" if is_old else None
 
 
 def compile_blocker(module: LightningModule, device: torch.device) -> str | None:

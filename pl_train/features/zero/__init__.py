@@ -27,6 +27,9 @@ class Settings(Section):
 
     is_optional = True
 
+    def unusable_on_mps(self, command: str) -> list[str]:
+        return ["zero"] if command == "fit" else []
+
     def validate(self, config: Config, command: str, ranks: int) -> None:
         if not _applies(command, ranks):
             return
@@ -55,6 +58,6 @@ class Zero(Feature):
         return bool(self.settings) and _applies(self.context.command, self.ranks.size)
 
     def before_trainer(self, arguments: dict[str, Any]) -> None:
-        config = derive_config(self.settings, self.context.config.values["trainer"])
+        config = derive_config(self.settings, arguments)
         arguments["strategy"] = ZeroStrategy(config, self.context.folder / "deepspeed.json", self.ranks)
         self.lines["zero"] = f"stage {self.settings.stage}"

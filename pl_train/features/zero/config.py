@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pl_train.errors import ConfigError, suggest
+from pl_train.runtime.files import local_path
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 _SHORT_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
@@ -23,7 +24,8 @@ _TUNABLE = {
     "fp16.": "consecutive_hysteresis hysteresis initial_scale_power loss_scale loss_scale_window min_loss_scale",
     "zero_optimization.": """allgather_bucket_size allgather_partitions contiguous_gradients ignore_unused_parameters
         leaf_module memory_efficient_linear offload_optimizer.pin_memory offload_param.pin_memory overlap_comm
-        reduce_bucket_size reduce_scatter round_robin_gradients stage3_gather_16bit_weights_on_model_save
+        parameter_alignment reduce_bucket_size reduce_scatter round_robin_gradients
+        stage3_gather_16bit_weights_on_model_save
         stage3_max_live_parameters stage3_max_reuse_distance stage3_model_persistence_threshold
         stage3_module_granularity_threshold stage3_param_persistence_threshold stage3_prefetch_bucket_size
         sub_group_size use_multi_rank_bucket_allreduce""",
@@ -139,7 +141,7 @@ def _read(source: str | Path | Mapping[str, Any] | None) -> Mapping[str, Any]:
     if source is None or isinstance(source, Mapping):
         return source or {}
     try:
-        content = json.loads(Path(source).expanduser().read_bytes())  # given bytes, json skips a BOM
+        content = json.loads(local_path(source, "zero.config").read_bytes())  # given bytes, json skips a BOM
     except OSError as error:
         raise ConfigError(f"zero.config: cannot read {source}: {error.strerror}.") from None
     except ValueError as error:

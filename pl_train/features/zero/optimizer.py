@@ -52,15 +52,22 @@ class ShardedOptimizer:
                 "parameters once, at the start. Train in two runs, and start the second from the first with `weights`."
             )
 
-    def step(self, partition: Tensor) -> None:
-        """Update the shards in one of DeepSpeed's flat partitions."""
+    def gradients_in(self, partition: Tensor) -> list[tuple[Shard, Tensor]]:
+        """The trained shards in one of DeepSpeed's flat partitions, each with its gradient."""
         assert partition.grad is not None
-        shards = [shard for shard in self._partitions[partition] if shard.values.numel() and shard.param.requires_grad]
-        for shard in shards:
-            offset = shard.values.storage_offset() - partition.storage_offset()
-            shard.values.grad = partition.grad[offset : offset + shard.values.numel()].view(shard.values.shape)
+        found = []
+        for shard in self._partitions[partition]:
+            if shard.values.numel() and shard.param.requires_grad:
+                offset = shard.values.storage_offset() - partition.storage_offset()
+                found.append((shard, partition.grad[offset : offset + shard.values.numel()].view(shard.values.shape)))
+        return found
+
+    def step(self, partition: Tensor) -> None:
+        gradients = self.gradients_in(partition)
+        for shard, gradient in gradients:
+            shard.values.grad = gradient
         self.optimizer.step()
-        for shard in shards:
+        for shard, _ in gradients:
             shard.values.grad = None
 
     def state_dict(self) -> dict[str, Any]:

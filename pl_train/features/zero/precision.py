@@ -1,5 +1,6 @@
 """The precision plugin, which hands the backward pass and the optimizer's step to the engine."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +20,8 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 class ZeroPrecision(Precision):
     """Casts as Lightning does: `-mixed` is autocast over 32-bit weights, and `-true` makes the weights 16-bit."""
+
+    hides_gradients = True
 
     def __init__(self, precision: Any, clip_value: float | None) -> None:
         self.precision = precision
@@ -60,15 +63,20 @@ class ZeroPrecision(Precision):
         loss = run_closure(self, model, optimizer, closure)
         could_be_the_scale = engine.can_lower_scale
         allowed: bool | None = None
+        factors = [hook(model.trainer) for hook in hooks(model.trainer, "gradient_factor")]
+        factor = math.prod(float(each) for each in factors if each is not None)
 
-        def allows(is_finite: bool) -> bool:
-            answers = [hook(is_finite) for hook in hooks(model.trainer, "allows_update")]  # each may be a collective
+        def allows(is_finite: bool, norm: float) -> bool:
+            trainer = model.trainer
+            answers = [hook(trainer, is_finite, norm) for hook in hooks(trainer, "allows_update")]  # collectives
             return all(answers)
 
         def update(partition: Tensor) -> None:
             nonlocal allowed
             if allowed is None:
-                allowed = allows(True)
+                allowed = allows(True, engine.gradient_norm * factor)
+            for hook in hooks(model.trainer, "on_gradient_shards"):
+                hook({shard.param: gradient for shard, gradient in sharded.gradients_in(partition)})
             if allowed:
                 if self._clip_value is not None:
                     nn.utils.clip_grad_value_(partition, self._clip_value)
@@ -76,9 +84,9 @@ class ZeroPrecision(Precision):
 
         stepped, self._has_gradients = self._has_gradients, False
         if stepped:
-            engine.step(update)
+            engine.step(update, factor)
         if allowed is None:  # nothing to apply, or DeepSpeed has found gradients that are not finite and dropped them
-            allows(not stepped or could_be_the_scale)
+            allows(not stepped or could_be_the_scale, math.nan if stepped else 0.0)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

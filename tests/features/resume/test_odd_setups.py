@@ -77,3 +77,12 @@ def test_a_number_that_the_module_never_changes_is_not_reported_as_lost(cli):
     config = write_config(cli.cwd, model={"class_path": "stateful.Stamped"}, checkpoint={"every_steps": 1})
     assert cli("fit", "--config", config, "--run.dir", "run", env={"KILL": "step:4"}).status == -9
     assert "from step 3" in cli("fit", "--config", config, "--run.dir", "run").quiet().out
+
+
+def test_a_sampler_that_shuffles_while_the_schedule_asks_for_the_runs_length(cli):
+    write_config(cli.cwd, data={"kind": "sampler", "workers": 1}, lr_scheduler="pl_train.WarmupCosine")
+    fit = ["fit", "--config", "config.yaml", "--run.dir"]
+    cli(*fit, "whole").ok()
+    cli(*fit, "killed", env={"KILL": "step:12"}).killed()
+    assert "from step 10," in cli(*fit, "killed").quiet().out
+    assert_same_run(cli.cwd / "killed", cli.cwd / "whole")

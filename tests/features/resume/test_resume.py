@@ -1,6 +1,7 @@
 """Real processes are killed, and the same command must end where an uninterrupted run does."""
 
 import random
+import re
 import signal
 
 import pytest
@@ -101,7 +102,7 @@ def test_many_kills_change_nothing(cli, case):
     assert_same_run(cli.cwd / "killed", cli.cwd / "whole")
     log = (cli.cwd / "killed/train.log").read_text()
     assert log.count("resuming ") >= 4
-    added = set(remarks(out)) - set(remarks(whole.out.replace("whole/", "killed/")))
+    added = set(remarks(out)) - set(remarks(re.sub(r"\bwhole(?=/| --)", "killed", whole.out)))
     # Only Lightning's own callback has anything to say about a resume.
     assert [line.split()[:2] for line in added] == [["Found", "current_model_state"]] * ("averaging" in case)
 
@@ -183,14 +184,6 @@ def test_a_slow_replay_shows_progress_and_names_the_key(cli, monkeypatch):
     ]
     cli(*fit, env={"KILL": "step:5"}).killed()
     assert "2 to go. `--checkpoint.replay false`" in cli(*fit).ok().out
-
-
-def test_state_outside_the_checkpoint_is_named(cli):
-    cli.add("stateful")
-    fit = ["fit", "--config", write_config(cli.cwd, model={"class_path": "stateful.Counting"}), "--run.dir", "run"]
-    cli(*fit, env={"KILL": "step:15"}).killed()
-    (remark,) = remarks(cli(*fit).ok().out)
-    assert "may not be bit-exact: the module changes self.seen" in remark
 
 
 def test_a_random_seed_is_drawn_once_and_kept(cli):

@@ -4,6 +4,7 @@ import pytest
 def _with_models(cli):
     cli.add("speedy")
     cli.add("graphed")
+    cli.add("compared")
     return cli
 
 

@@ -13,6 +13,7 @@ from torch._inductor import cpu_vec_isa
 import pl_train
 from pl_train.cli import main
 
+pytestmark = pytest.mark.forked_ranks  # which inherit what a test has patched
 SMALL = {"class_path": "speedy.Small"}
 
 
@@ -95,20 +96,20 @@ def test_a_step_that_depends_on_python_gives_the_eager_result(shared_cli, fit):
     config = write_config(shared_cli.cwd, "pythonic.yaml", model={"class_path": "speedy.Pythonic"})
     fit(config, "python").ok()
     out = fit(config, "traced", "--speed=true", backend="eager").ok().out
-    assert counters(shared_cli, "traced")["unique_graphs"]
-    narrowed, *others = (line for line in remarks(out) if re.search(r"step \d", line))  # the rest are Dynamo's
+    narrowed, eager = (line for line in remarks(out) if re.search(r"step \d", line))  # the rest are Dynamo's
     assert "only the submodules are compiled" in narrowed
-    assert ["compiled for any shape" in line for line in others] == [True]  # and compiling is not given up
+    assert "self.body is not compiled: torch could not compile it as one graph" in eager
     assert_close_runs(shared_cli.cwd / "python", shared_cli.cwd / "traced")
 
 
-def test_a_failure_to_compile_names_the_way_out(shared_cli, fit):
+def test_after_a_failure_to_compile_the_run_says_so_and_goes_on(shared_cli, fit):
     def broken(graph, inputs):
         raise RuntimeError("no code for this")
 
     config = write_config(shared_cli.cwd, "broken.yaml", model=SMALL, speed=True)
-    result = fit(config, "broken", backend=broken)
-    assert result.status == 1 and "no code for this" in result.out and "--speed.compile false" in result.out
+    out = fit(config, "broken", backend=broken).ok().out
+    assert "From step 1 self.body, self.body.layers are not compiled: torch could not compile it" in out
+    assert "no code for this" in out
 
 
 def test_a_step_that_needs_no_python_is_compiled_whole_and_resumes_exactly(shared_cli, fit):
@@ -136,10 +137,10 @@ def test_a_run_with_no_record_of_what_was_compiled_goes_on_with_its_submodules(s
 
 
 NARROWED = {
-    "global_step": "2 only the submodules are compiled, as training_step cannot be: the step reads the trainer's",
-    "batch_idx": "3 only the submodules are compiled, as training_step cannot be: the step uses `batch_idx`",
-    "branch": "2 only the submodules are compiled, as training_step cannot be: torch could not compile",
-    "metric": "2 only the submodules are compiled, as training_step cannot be: the step feeds a torchmetrics",
+    "global_step": "0 only the submodules are compiled, as training_step cannot be: the step reads the trainer's",
+    "batch_idx": "1 only the submodules are compiled, as training_step cannot be: the step uses `batch_idx`",
+    "branch": "1 only the submodules are compiled, as training_step cannot be: torch could not compile",
+    "metric": "0 only the submodules are compiled, as training_step cannot be: the step feeds a torchmetrics",
 }
 
 
@@ -150,7 +151,7 @@ def test_of_another_step_the_submodules_are_compiled(shared_cli, fit, habit):
     fit(config, f"{habit}-eager", "--speed.compile=false").ok()
     out = fit(config, habit, backend="eager").ok().out
     assert f"From step {NARROWED[habit]}" in out and out.count("From step") == 1
-    assert counters(shared_cli, habit)["unique_graphs"] == 1 + (habit == "batch_idx")
+    assert counters(shared_cli, habit)["unique_graphs"] == 1 + (habit == "batch_idx")  # which is traced
     assert_same_run(shared_cli.cwd / f"{habit}-eager", shared_cli.cwd / habit)
 
 
@@ -166,7 +167,7 @@ def test_a_number_that_changes_as_the_run_resumes_is_found_at_the_same_step(shar
     config = write_config(
         shared_cli.cwd, "change.yaml", model=model, trainer={"callbacks": ["graphed.Killable"]}, **keys
     )
-    news = "From step 14 only the submodules are compiled, as training_step cannot be: `self.scale` has changed."
+    news = "From step 12 only the submodules are compiled, as training_step cannot be: `self.scale` has changed."
     assert news in fit(config, "changed", backend="eager").ok().out
     assert fit(config, "changed-later", backend="eager", KILL="step:13").status == -9
     assert news in fit(config, "changed-later", backend="eager").ok().out

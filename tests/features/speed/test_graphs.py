@@ -1,8 +1,11 @@
 """`speed.cuda_graph` against the same run without it, bit for bit: on graph_tape.py's stand-in, and on a GPU if any."""
 
 import contextlib
+import os
 import re
 import sys
+import threading
+import time
 
 import graph_tape
 import pytest
@@ -12,6 +15,7 @@ from helpers import assert_same_run, checkpoint, column, matrix, slow, summary, 
 from pl_train.cli import main
 from pl_train.features.speed import graphs
 
+pytestmark = pytest.mark.forked_ranks  # which inherit the stand-in
 WHOLE = "a CUDA graph replays the whole step."
 PASSES = "CUDA graphs replay the forward and backward passes, but not the update: "
 NONE = "no CUDA graph is used: "
@@ -86,7 +90,7 @@ def replayed(out):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_the_whole_step_with_a_schedule_dropout_validation_and_a_short_last_batch(trial, precision):
     out = trial(trainer={"max_epochs": 4, "val_check_interval": 4, "precision": precision}, data={"size": 43})
-    assert f"From step 4 {WHOLE}" in out and out.count("From step") == 1
+    assert f"From step 3 {WHOLE}" in out and out.count("From step") == 1
     assert "CUDA graphs replayed 39 of 44 batches." in out  # the short batch too, from its third time
     assert len(set(column(trial.cli.cwd / "graphed", "lr"))) == 7
 
@@ -106,7 +110,7 @@ def test_the_guard_skips_a_replayed_step_and_restores_its_buffers(trial, trainer
     out = trial(trainer=trainer | {"callbacks": [poisoning], "log_every_n_steps": 4})
     run = trial.cli.cwd / "graphed"
     assert replayed(out) >= 7 and summary(run)["skipped_steps"] == 2
-    assert f"Skipped step {3 if 'accumulate_grad_batches' in trainer else 5}:" in out
+    assert f"Skipped step {2 if 'accumulate_grad_batches' in trainer else 4}:" in out
     assert all(each.isfinite().all() for each in weights(run).values())
 
 
@@ -157,15 +161,19 @@ def test_ddp_on_one_rank_takes_the_replayed_gradients(trial):
     assert PASSES + "the strategy is DDPStrategy" in trial(trainer={"strategy": "ddp"})
 
 
+@pytest.mark.rehearsal
 def test_batches_may_come_from_workers_and_a_pinning_thread(trial):
-    assert replayed(trial(data={"workers": 2})) == 17
+    def busy_thread():
+        threading.Thread(target=lambda: [os.urandom(1) and time.sleep(1e-4) for _ in range(10**5)], daemon=True).start()
+
+    assert replayed(trial(data={"workers": 2}, prepare=busy_thread)) == 17
 
 
 def test_batches_that_never_repeat_end_the_search_for_a_graph(trial):
     def shorten():
         graphs.MAX_MISSES = 12
 
-    assert "From step 12 " + NONE + "the batches seldom repeat" in trial("Named", prepare=shorten)
+    assert "From step 11 " + NONE + "the batches seldom repeat" in trial("Named", prepare=shorten)
 
 
 HABITS = {
@@ -186,7 +194,7 @@ HABITS = {
     "copy from the CPU": "waits for the GPU",
     "new generator": "draws from the system's generator",
     "attribute": "`self.calls` keeps changing",
-    "closure": "`count` keeps changing",
+    "closure": "`self.count_up.count` keeps changing",
     "global list": "`SEEN` keeps changing",
     "array": "`self.array` keeps changing",
     "iterator": "advances an iterator",
@@ -221,6 +229,7 @@ CHANGES |= dict.fromkeys(["array", "global", "eval mode", "freezing", "new tenso
 CHANGES |= {
     "optimizer's state": "",
     "tensor in place": "",
+    "training_step": "",
     "dataset's attribute": "",
     "weight decay": PASSES + "the optimizer's `weight_decay` changes",
     "clipping": PASSES + "trainer.gradient_clip_val changes",
@@ -244,7 +253,7 @@ def test_a_change_between_two_steps_takes_effect(trial, change):
 
 def test_graphs_follow_when_other_code_is_compiled(trial):
     out = trial(("Changing", {"change": "attribute"}), speed={"cuda_graph": True})
-    assert "From step 14 only the submodules are compiled" in out and replayed(out) == 14
+    assert "From step 12 only the submodules are compiled" in out and replayed(out) == 14
 
 
 def test_a_value_that_changes_before_every_step_ends_the_graphs(trial):
@@ -315,3 +324,13 @@ def test_compiled_and_with_any_rates_a_resume_is_exact(trial, keys):
     assert trial.start("resumed", KILL="step:8").wait().status == -9
     assert replayed(trial.start("resumed").wait().ok().out)
     assert_same_run(trial.cli.cwd / "whole", trial.cli.cwd / "resumed")
+
+
+@pytest.mark.parametrize(
+    ("guard", "said"), [({"skip_steps": [[6, 8]]}, WHOLE), slow({"skip_spikes": True}, "guard.skip_spikes decides")]
+)
+def test_a_replayed_step_is_left_out_and_explained(trial, guard, said):
+    assert said in trial(guard=guard)
+    out = trial.fork(lambda: main(["explain", "--config", "graphed", "--step", "7"])).wait().ok().out
+    assert "replayed    exactly" in out and "\ngradients   " in out
+    assert ("left out by" in out) == ("skip_steps" in guard)

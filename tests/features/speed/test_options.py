@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from helpers import assert_same_run, checkpoint, column, slow, summary, weights, write_config
+from helpers import assert_same_weights, checkpoint, column, rows, slow, summary, weights, write_config
 
 from pl_train.cli import main
 from pl_train.features import speed
 
+pytestmark = pytest.mark.forked_ranks  # which inherit what a test has patched
 FUSED = {"compile": False}
 SGD = {"class_path": "SGD", "init_args": {"lr": 0.1}}
 ADAM = {"class_path": "AdamW", "init_args": {"lr": 0.01, "eps": 1e-3}}
@@ -38,7 +39,7 @@ def test_fused_with_clipping_and_a_nan_step_trains_as_unfused(cli, plugins):
     trainer = {"gradient_clip_val": 0.1, "plugins": plugins, "max_epochs": 1}
     config = write_config(cli.cwd, model={"bad_steps": [6]}, trainer=trainer, optimizer=ADAM)
     cli("fit", "--config", config, "--run.dir", "plain").ok()
-    assert "Skipped step 7" in cli("fit", "--config", config, "--run.dir", "fused", "--speed.compile=false").ok().out
+    assert "Skipped step 6" in cli("fit", "--config", config, "--run.dir", "fused", "--speed.compile=false").ok().out
     plain, fused = (checkpoint(cli.cwd / name) for name in ("plain", "fused"))
     assert fused["optimizer_states"][0]["param_groups"][0]["fused"]
     assert fused.get("MixedPrecision") == plain.get("MixedPrecision") and ("MixedPrecision" in fused) == bool(plugins)
@@ -65,7 +66,9 @@ def test_the_deferred_guard_skips_and_restores_buffers_as_the_blocking_one(cli, 
     cli("fit", "--config", "config.yaml", "--run.dir", "waiting").ok()
     assert deferring(cli, "--run.dir", "deferred", env={"KILL": "step:15"}).status == -9
     deferring(cli, "--run.dir", "deferred").ok()
-    assert_same_run(cli.cwd / "waiting", cli.cwd / "deferred")
+    assert_same_weights(weights(cli.cwd / "waiting"), weights(cli.cwd / "deferred"))
+    # On the device, the gradients' norm is summed in 32 bits.
+    assert rows(cli.cwd / "deferred") == [pytest.approx(row, abs=1e-5) for row in rows(cli.cwd / "waiting")]
     assert summary(cli.cwd / "deferred")["skipped_steps"] == 4
     assert column(cli.cwd / "deferred", "skipped_steps")
     assert all(each.isfinite().all() for each in weights(cli.cwd / "deferred").values())
@@ -75,7 +78,7 @@ def test_the_deferred_guard_reads_late_and_ends_the_run_before_a_save(cli):
     keys = {"speed": FUSED, "guard": {"max_skipped_in_a_row": 2}, "checkpoint": {"every_steps": 4}}
     write_config(cli.cwd, model={"bad_steps": [4, 5]}, trainer={"log_every_n_steps": 50}, **keys)
     result = deferring(cli, "--run.dir", "run")
-    assert result.status == 1 and "2 steps in a row, up to step 6" in result.out
+    assert result.status == 1 and "2 steps in a row, up to step 5" in result.out
     assert summary(cli.cwd / "run")["step"] == 8 and checkpoint(cli.cwd / "run")["global_step"] == 4
 
 
@@ -95,3 +98,16 @@ def test_8_bit_adam_gives_bitsandbytes_weights_without_its_waits(cli):
         assert len(waits) == 3 and torch.equal(*results)
 
     cli.fork(compare).wait().ok()
+
+
+def test_what_needs_a_newer_torch_is_refused_with_the_version(cli):
+    def with_old_torch(*flags):
+        def fit():
+            torch.__version__ = "2.8.0+cpu"
+            return main(["fit", "--config", write_config(cli.cwd, trainer={"max_steps": 1}), *flags])
+
+        return cli.fork(fit).wait()
+
+    for option in ("compile", "cuda_graph"):
+        with_old_torch(f"--speed.{option}").refused(f"speed.{option}", "needs torch 2.11")
+    assert "no compile: it needs torch 2.11" in with_old_torch("--speed").ok().out

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pl_train.compat.loop_state import current_step
 from pl_train.compat.step import Step, around_each_step
 from pl_train.compat.torch import module_hooks, optimizer_hooks
 from pl_train.feature import Context, Feature
@@ -44,8 +45,10 @@ class Graphs(Feature):
         super().__init__(context)
         self._is_on = True
         self._snapshot: Snapshot | None = None
+        self._training_step: Callable[..., Any] | None = None
         self._rates: Rates | None = None
-        self._update_blocker: str | None = None
+        skips_spikes = context.config.settings.guard.skip_spikes
+        self._update_blocker = "guard.skip_spikes decides on each step" if skips_spikes else None
         self._times_seen: Counter[Hashable] = Counter()
         self._captures: dict[Hashable, Capture] = {}
         self._batches = self._replays = self._replays_at_invalidation = self._invalidations = self._misses = 0
@@ -62,7 +65,7 @@ class Graphs(Feature):
         around_each_step(trainer, self._take)
 
     def _take(self, step: Step) -> dict[str, Any]:
-        if not self._batches and not blockers.for_update(self._trainer, step.optimizer):
+        if not (self._batches or self._update_blocker or blockers.for_update(self._trainer, step.optimizer)):
             self._rates = Rates(self._trainer.lightning_module.device)
         self._batches += 1
         run = step.run
@@ -107,7 +110,9 @@ class Graphs(Feature):
 
     def _look_for_changes(self, step: Step) -> Snapshot:
         trainer, optimizer = self._trainer, step.optimizer
-        if self._snapshot is None or (path := self._snapshot.change()):
+        previous, self._training_step = self._training_step, trainer.lightning_module.training_step
+        path = "self.training_step" if previous != self._training_step else None
+        if self._snapshot is None or (path := path or self._snapshot.change()):
             if self._snapshot:
                 self._invalidate(blockers.for_any_graph(trainer) or f"`{path}` keeps changing")
             self._times_seen.clear()
@@ -187,7 +192,7 @@ class Graphs(Feature):
     def _announce(self, message: str) -> None:
         if message != self._last_message:
             self._last_message = message
-            print(f"From step {self._trainer.global_step + 1:,} {message}.")
+            print(f"From step {current_step(self._trainer):,} {message}.")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._batches:

@@ -52,7 +52,7 @@ class WholeStep(Capture):
         self._rates, self._guard = rates, guard
         rates.load(step.optimizer)
         step.optimizer.zero_grad()  # now, so that the graph can have their memory
-        with step.uncounted(), rates.used_by(step.optimizer, capturable=True), guard.capturing() as self._flags:
+        with step.uncounted(), rates.used_by(step.optimizer, capturable=True), guard.capturing() as self._outcomes:
             self._graph, self._outputs = capturer.capture(lambda: step.run_with(self._training_step))
         self._gradients = [(each, each.grad) for group in step.optimizer.param_groups for each in group["params"]]
         return self
@@ -66,8 +66,8 @@ class WholeStep(Capture):
                 parameter.grad = gradient
         with as_in_training_step(self._module, with_precision=self._calls.has_metrics):
             self._calls.replay(step.batch_idx)
-        for is_bad in self._flags:
-            self._guard.count_on_device(self._module.trainer, is_bad.clone())
+        for outcome in self._outcomes:
+            self._guard.count_on_device(self._module.trainer, outcome.clone())
         step.count()
         return filled(self._outputs)
 

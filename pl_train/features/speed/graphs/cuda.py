@@ -12,7 +12,7 @@ import torch
 
 from pl_train.errors import TrainingError, first_line
 from pl_train.features.speed.inspection import NeedsPython
-from pl_train.features.speed.inspection.snapshot import is_library
+from pl_train.runtime.members import is_library
 
 Result = TypeVar("Result")
 

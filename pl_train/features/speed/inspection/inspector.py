@@ -1,11 +1,11 @@
 """Inspects a real step for anything that compiling or a replay would leave out."""
 
-import cProfile
 import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -13,13 +13,16 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from pl_train.compat.attributes import TENSOR_HOOKS
 from pl_train.compat.patching import replaced
 from pl_train.compat.step import Step
 from pl_train.compat.torch import UNREPLAYABLE_CALLS, collectives_so_far, first_hooked_member, version_of
 from pl_train.features.speed.inspection import NeedsPython
+from pl_train.features.speed.inspection.call_log import Calls, recording_calls
 from pl_train.features.speed.inspection.signature import signature_of
-from pl_train.features.speed.inspection.snapshot import Snapshot, is_library
+from pl_train.features.speed.inspection.snapshot import Snapshot
 from pl_train.hooks import user_hook
+from pl_train.runtime.members import is_library
 from pl_train.runtime.rng import GLOBAL_GENERATORS, read_state
 from pl_train.runtime.walk import GENERATOR_TYPES
 
@@ -48,13 +51,26 @@ def hook_in_passes(trainer: Trainer) -> str | None:
     return hook and f"{hook} runs inside the step"
 
 
+def names_create_graph(module: LightningModule) -> bool:
+    """Whether any of the user's code that a step can reach passes `create_graph`, if only in a later epoch."""
+    try:
+        found = Snapshot({"self": module}, module.device).found
+    except NeedsPython:
+        return False
+    constants: list[Any] = [each.__code__ for _, each in found if isinstance(each, FunctionType)]
+    for each in constants:
+        if isinstance(each, CodeType) and not is_library(each.co_filename):
+            constants += each.co_consts
+    return any(isinstance(each, tuple) and "create_graph" in each for each in constants)  # a call's keywords
+
+
 class StepInspector:
     """Collects `findings`: the things that a step does which need its Python to run."""
 
     def __init__(self, module: LightningModule) -> None:
         self.findings: list[str] = []
         self.has_fed_metric = False
-        self._module, self._profile = module, cProfile.Profile()
+        self._module = module
         self._is_inspecting, self._collectives = False, 0
 
     def run(self, step: Step) -> dict[str, Any]:
@@ -68,7 +84,7 @@ class StepInspector:
                 return training_step(batch, *more)
 
         def inspected_backward(*args: Any, **kwargs: Any) -> None:
-            with self._inside(self._any_pass()):  # for the Python of an autograd Function
+            with _staying_hooked(module), self._inside(self._any_pass()):  # for the Python of an autograd Function
                 backward(*args, **kwargs)
 
         with replaced(module, "backward", inspected_backward):
@@ -107,7 +123,7 @@ class StepInspector:
 
     @contextmanager
     def _forward_pass(self, batch: Any) -> Iterator[None]:
-        if sys.getprofile() or (sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.PROFILER_ID)):
+        if sys.getprofile():
             raise NeedsPython("a profiler is running")  # and Python has room for only one
         metrics = [each for each in self._snapshot.metrics if isinstance(each, Metric)]
         updates = [each.update_count for each in metrics]
@@ -115,11 +131,13 @@ class StepInspector:
         with (
             replaced(nn.Parameter, "grad", property(self._read_gradient, _GRADIENT.__set__)),
             replaced(LightningModule, "log", self._uninspected(LightningModule.log)),
-            self._profile,
+            recording_calls() as calls,
         ):
             yield
         self.has_fed_metric = updates != [each.update_count for each in metrics]
-        self._record(self._calls(holds_iterator=any(isinstance(each, Iterator) for _, each in self._snapshot.found)))
+        self._record(
+            _effects_of(calls, holds_iterator=any(isinstance(each, Iterator) for _, each in self._snapshot.found))
+        )
         self._record(["runs a collective"] if collectives_so_far() != self._collectives else [])
         with self._recording_refusal():
             self._record(["changes its batch"] if _state_of(batch) != batch_before else [])
@@ -149,18 +167,28 @@ class StepInspector:
         self._record(["reads a gradient of the step before"])
         return _GRADIENT.__get__(parameter)
 
-    def _calls(self, holds_iterator: bool) -> list[str]:
-        by_user = USER_CALLS | ({r"builtins\.next>": "advances an iterator"} if holds_iterator else {})
-        found = []
-        for entry in self._profile.getstats():
-            if isinstance(entry.code, str):
-                found += [what for name, what in UNREPLAYABLE_CALLS.items() if re.search(name, entry.code)]
-            elif entry.code in FUNCTIONS:
-                found.append(FUNCTIONS[entry.code])
-            elif not is_library(entry.code.co_filename):
-                called = "\n".join(str(getattr(each.code, "co_qualname", each.code)) for each in entry.calls or ())
-                found += [what for name, what in by_user.items() if re.search(name, called)]
-        return found
+
+def _effects_of(calls: Calls, holds_iterator: bool) -> list[str]:
+    by_user = USER_CALLS | ({r"builtins\.next>": "advances an iterator"} if holds_iterator else {})
+    found = set()
+    for caller, callee in calls:
+        patterns = UNREPLAYABLE_CALLS if isinstance(callee, str) else {}
+        patterns = patterns if is_library(caller.co_filename) else patterns | by_user
+        found |= {
+            what for name, what in patterns.items() if re.search(name, getattr(callee, "co_qualname", str(callee)))
+        }
+        found |= {what for code, what in FUNCTIONS.items() if code is callee}
+    return sorted(found)
+
+
+@contextmanager
+def _staying_hooked(module: LightningModule) -> Iterator[None]:
+    """Our hooks that record DDP's gradient order remove themselves, which must not look like a change by the step."""
+    with ExitStack() as stack:
+        for each in module.parameters():
+            if each.requires_grad and any(TENSOR_HOOKS(each)):
+                stack.enter_context(each.register_post_accumulate_grad_hook(lambda _: None))
+        yield
 
 
 def _generators(snapshot: Snapshot, device: torch.device) -> list[tuple[str, Any]]:

@@ -3,15 +3,10 @@
 import gc
 import logging
 import operator
-import site
-import sys
-import sysconfig
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain
-from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,6 +20,7 @@ from torchmetrics import Metric, MetricCollection
 from pl_train.compat.attributes import BOOKKEEPING, TENSOR_HOOKS
 from pl_train.features.speed.inspection import NeedsPython
 from pl_train.hooks import Hooks
+from pl_train.runtime.members import FIELDS, globals_of, is_users, table_of
 from pl_train.runtime.walk import CONTAINERS, GENERATOR_TYPES, Node, walk
 
 MAX_OBJECTS = 300_000
@@ -33,25 +29,17 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 METRICS = (Metric, MetricCollection)
 CLOSED = (Trainer, Hooks, Logger, logging.Logger, DataLoader, *METRICS, *GENERATOR_TYPES, Iterator, np.ndarray)
 NOT_OF_A_MODULE = {*BOOKKEEPING, "training_step", "backward"}  # as attributes, these are our wrappers
-NOT_OF_A_CLASS = {"__annotations__", "__slotnames__"}  # Python adds them when they are first asked for
-PL_TRAIN = f"{Path(__file__).parents[3]}/"
-LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), PL_TRAIN, "<frozen")
 _IS_TRAINED = operator.attrgetter("requires_grad")
 
 Members = list[tuple[str, Any]]
 Place = tuple[str, int]  # a path, and how often it has come before: two modules may have like-named globals
 
 
-def is_library(file: str) -> bool:
-    return file.startswith(LIBRARIES)
-
-
 class Snapshot:
-    """The walk from `roots`, which here also follows slots, closures, and the user's classes and globals."""
+    """The walk from `roots`, with a quick way to tell whether it would still find the same."""
 
     def __init__(self, roots: dict[str, Any], device: torch.device) -> None:
         self._roots, self._device = roots, device
-        self._package = type(roots["self"]).__module__.partition(".")[0]  # the user's, even if it is installed
         self._take()
 
     def change(self) -> str | None:
@@ -88,7 +76,7 @@ class Snapshot:
         self._places: dict[int, Place] = {}  # of `found`, by id
         self._namespaces: set[int] = set()  # of globals
         uses: Counter[str] = Counter()
-        for node in filter(_is_watched, walk(self._roots, _is_entered, self._references, MAX_ITEMS)):
+        for node in filter(_is_watched, walk(self._roots, self._enter, MAX_ITEMS)):
             if len(self._marks) == MAX_OBJECTS:
                 raise NeedsPython(f"the module holds too many objects to watch, such as `{node.name}`")
             place, value = (node.name, uses[node.name]), node.value
@@ -131,70 +119,37 @@ class Snapshot:
             if 0 < len(value) <= MAX_ITEMS:
                 self._views += [dict.keys(value), dict.values(value)] if isinstance(value, dict) else [value]
 
-    def _references(self, node: Node) -> Members:
-        """Return what an object leads to beside its attributes and items. Have `_quick_look` cover all of them."""
-        name, value = node.name, node.value
-        if isinstance(value, FunctionType):
-            return self._of_function(value)
+    def _enter(self, node: Node) -> bool:
+        """Return whether the walk enters an object. If so, have `_quick_look` cover all that it leads to."""
+        value = node.value
+        if not _is_watched(node) or isinstance(value, (Tensor, ModuleType, *PLAIN, *CLOSED)):
+            return False
+        if type(value).__module__.startswith("pl_train.features"):  # a wrapper of ours, which leads to the whole run
+            return False
         if isinstance(value, type):
-            own = [each for each in value.__mro__ if self._is_users(sys.modules.get(each.__module__))]
-            self._views += [vars(each).values() for each in own]
-            named = [(cls, key, each) for cls in own for key, each in vars(cls).items() if key not in NOT_OF_A_CLASS]
-            return [(f"{cls.__name__}.{key}", each) for cls, key, each in named]
-        members: Members = []
-        if type(value).__dictoffset__:
-            self._views.append(vars(value).values())
-            if isinstance(value, Dataset):
-                return []
-            if isinstance(value, dict):
-                members += [(f"{name}.{key}", each) for key, each in vars(value).items()]
-        if hasattr(type(value), "__slots__") or isinstance(value, CellType | MethodType | partial | property):
-            self._holders.append(value)
-            members += [(name, each) for each in gc.get_referents(value)]
-        elif isinstance(value, staticmethod | classmethod):
-            members.append((name, value.__func__))
-        return [*members, (f"type({name})", type(value))] if id(type(value)) not in self._places else members
+            self._views += [vars(value).values()] if is_users(value) else []
+        elif isinstance(value, FunctionType):
+            self._watch_function(value)
+        else:
+            self._views += [table_of(value).values()] if type(value).__dictoffset__ else []
+            if hasattr(type(value), "__slots__") or type(value) in FIELDS:
+                self._holders.append(value)
+        return True
 
-    def _of_function(self, function: FunctionType) -> Members:
-        wrapped = vars(function).get("__wrapped__")
-        members: Members = [(function.__name__, wrapped)] if wrapped else []
-        if not self._is_users(function.__globals__):
-            return members
-        members += zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        members.append((f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__)))
-        names, spaces = [*_names(function.__code__)], [function.__globals__]
-        for space in spaces:  # a global may be one of the user's own modules, which the function then reads from
-            if id(space) not in self._namespaces:
-                self._namespaces.add(id(space))
-                self._views.append(space.values())
-            named = [(name, space[name]) for name in names if name in space]
-            members += named
-            inner = [vars(each) for _, each in named if isinstance(each, ModuleType) and self._is_users(each)]
-            spaces += [each for each in inner if not any(each is known for known in spaces)]
-        return members
-
-    def _is_users(self, module: ModuleType | dict[str, Any] | None) -> bool:
-        space = vars(module) if isinstance(module, ModuleType) else module or {}
-        name, file = space.get("__name__", ""), space.get("__file__")
-        return name.partition(".")[0] in (self._package, "__main__") or bool(file and not is_library(file))
+    def _watch_function(self, function: FunctionType) -> None:
+        if is_users(function):
+            self._holders += function.__closure__ or ()
+            for space in (function.__globals__, *(space for space, _ in globals_of(function))):
+                if id(space) not in self._namespaces:
+                    self._namespaces.add(id(space))
+                    self._views.append(space.values())
 
 
 def _is_watched(node: Node) -> bool:
     if isinstance(node.owner, nn.Module):
         return node.attribute not in NOT_OF_A_MODULE
     # A dataset's settings, and not its samples.
-    return not (isinstance(node.owner, Dataset) and node.path) or isinstance(node.value, (Tensor, *PLAIN))
-
-
-def _is_entered(node: Node) -> bool:
-    return _is_watched(node) and not isinstance(node.value, (Tensor, ModuleType, *PLAIN, *CLOSED))
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _names(each)
+    return not isinstance(node.owner, Dataset) or isinstance(node.value, (Tensor, *PLAIN))
 
 
 def _is_dense(value: Any) -> bool:

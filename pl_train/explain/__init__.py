@@ -1,0 +1,1 @@
+"""`explain`: what happened in one step of a run."""
