@@ -1,7 +1,10 @@
 """What Lightning's callbacks set up as they go, and leave out of their `state_dict`."""
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
+from copy import deepcopy
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 
 from pl_train.compat.loop_state import at_epoch, load_checkpoint_again
@@ -24,6 +27,16 @@ def catch_up(trainer: Trainer, swa: StochasticWeightAveraging, has_ended_epoch: 
 def is_near_extra_epoch(trainer: Trainer, swa: StochasticWeightAveraging) -> bool:
     has_one = getattr(swa, "_model_contains_batch_norm", False) and trainer.max_epochs != -1
     return bool(has_one) and swa.swa_end <= trainer.current_epoch <= swa.swa_end + 1
+
+
+def copy_anew(callback: StochasticWeightAveraging | WeightAveraging, module: LightningModule) -> tuple[Any, Any]:
+    """Replace the copy that it has taken in `setup`. Return the owner of `update_parameters`, and the new copy."""
+    is_swa = isinstance(callback, StochasticWeightAveraging)
+    owner, name = (callback, "_average_model") if is_swa else (callback._average_model, "module")
+    device = getattr(owner, name).device
+    setattr(owner, name, None)  # so that there are never two
+    setattr(owner, name, copy := deepcopy(module).to(device))
+    return owner, copy
 
 
 def to_be_pruned(pruning: ModelPruning) -> list[Tensor]:

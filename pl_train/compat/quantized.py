@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from pl_train.compat.malloc import trim_now_and_then
+from pl_train.compat.patching import replaced
 from pl_train.errors import ConfigError
 
 READ_ONLY = "bitsandbytes.linear: a quantized weight cannot be changed in place or unfrozen. Leave its layer trainable."
@@ -137,6 +138,13 @@ class Quantized(nn.Module):
     @property
     def weight(self) -> Tensor:
         return self._dequantized(self.stored[0].device, self.compute_dtype)
+
+    @contextmanager
+    def weight_hidden(self) -> Iterator[None]:
+        """In the block, `parameters()` and `buffers()` leave out what is `stored`."""
+        parameters, buffers = self._parameters | {"weight": None}, self._buffers | dict.fromkeys(self.buffers_added)
+        with replaced(self, "_parameters", parameters), replaced(self, "_buffers", buffers):
+            yield
 
     def _store(self, weight: Tensor) -> None:
         parameter = self.stored[0]

@@ -28,6 +28,7 @@ ORDER = (
     "params:Params",
     "checkpoint.trainable_only:TrainableOnly",
     "bitsandbytes:EightBit",
+    "weight_averaging:AveragedCopies",
     "run:Debug",
     "activation_checkpointing:ActivationCheckpointing",
     "distributed.micro_batch:MicroBatch",

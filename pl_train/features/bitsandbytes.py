@@ -142,7 +142,10 @@ class EightBit(Feature):
     """Turns Adam and AdamW into their 8-bit versions, and frozen linear layers into int8 or NF4."""
 
     commands = SHAPES_MODEL
-    before = {"Speed": "it must not fuse an optimizer that is then replaced"}
+    before = {
+        "AveragedCopies": "it copies the model with its final layers and weights",
+        "Speed": "it must not fuse an optimizer that is then replaced",
+    }
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -40,6 +40,7 @@ PATCHED_OR_COPIED = {
     "callbacks": [
         *(f"{LIGHTNING}.callbacks:StochasticWeightAveraging.on_train_{name}" for name in ("epoch_start", "end")),
         *(f"{LIGHTNING}.callbacks:ModelPruning.{name}" for name in ("setup", "apply_lottery_ticket_hypothesis")),
+        *(f"{LIGHTNING}.callbacks:{name}.setup" for name in ("StochasticWeightAveraging", "WeightAveraging")),
         f"{LIGHTNING}.callbacks:SpikeDetection.load_state_dict",
     ],
     "results": [f"{CONNECTORS}.logger_connector.result:{name}" for name in ("_Metadata", "_Sync", "_ResultMetric")],

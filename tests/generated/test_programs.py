@@ -7,7 +7,7 @@ from generated.references import judge
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("found", [2094, 2105, 2159, 3298, 4083, 4107])
+@pytest.mark.parametrize("found", [2094, 2105, 2159, 3298, 4083, 4107, 9018, 9181])
 def test_a_case_that_once_failed(cli, found):
     assert judge(cli, draw(found), cli.cwd).outcome in ("equal", "declared")
 

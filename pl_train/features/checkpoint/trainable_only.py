@@ -60,6 +60,9 @@ class TrainableOnly(Feature):
         if module.strict_loading and (odd := self._names ^ {*left_out, *checkpoint["state_dict"]}):
             raise ConfigError(f"The checkpoint and the model differ in {', '.join(sorted(odd)[:5])}.")
         self._was_strict, module.strict_loading = module.strict_loading, False
+        if "current_model_state" in checkpoint:  # of WeightAveraging, which loads `state_dict` into its copy strictly
+            rebuilt = module.state_dict(keep_vars=True)
+            checkpoint["state_dict"].update({name: rebuilt[name].detach() for name in left_out})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._was_strict is not None:
