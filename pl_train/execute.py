@@ -11,7 +11,9 @@ import torch
 from lightning.pytorch.strategies import ParallelStrategy
 
 from pl_train import failures, features
-from pl_train.compat.trainer import Trainer, backend_of, own_timeout, set_rank, unwrapped
+from pl_train.compat.attributes import unwrapped
+from pl_train.compat.strategies import backend_of, own_timeout, set_rank
+from pl_train.compat.trainer import Trainer
 from pl_train.errors import ConfigError, Stopped, TrainingError
 from pl_train.feature import Context, Feature
 from pl_train.runtime import checkpoint_io, rng

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pl_train.compat.trainer import forget_trainer
+from pl_train.compat.attributes import forget_trainer
 from pl_train.config import schema, source_choice
 from pl_train.config.checked import Config
 from pl_train.config.interpolation import leaves

@@ -9,8 +9,8 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader
 
+from pl_train.compat.attributes import forget_trainer
 from pl_train.compat.patching import replaced
-from pl_train.compat.trainer import forget_trainer
 from pl_train.config.checked import Config
 from pl_train.config.layers import OURS, Source
 from pl_train.config.references import escape

@@ -11,7 +11,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from pl_train.compat.trainer import Trainer, without_launcher
+from pl_train.compat.strategies import without_launcher
+from pl_train.compat.trainer import Trainer
 from pl_train.errors import ConfigError, suggest
 from pl_train.feature import Context
 from pl_train.runtime.checkpoint_io import SafeCheckpointIO

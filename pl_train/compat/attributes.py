@@ -60,3 +60,23 @@ def table_with(module: nn.Module, name: str, value: Any) -> dict[str, Any]:
 def version_of(tensor: Tensor) -> int | None:
     """A number that grows whenever the tensor is changed in place."""
     return None if nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside what `torch.compile` has returned."""
+    return getattr(model, "_orig_mod", model)
+
+
+def forget_trainer(given: Any) -> None:
+    """Drop what a module or data module keeps from an earlier command, none of which holds in another process."""
+    given.trainer = None
+    if isinstance(given, LightningModule):
+        given._metric_attributes = None
+
+
+def logged_hyperparameters(trainer: Any) -> dict[str, Any] | None:
+    """What Lightning would hand to each logger's `log_hyperparams`."""
+    owners = [each for each in (trainer.datamodule, trainer.lightning_module) if each is not None]
+    owners = [each for each in owners if each._log_hyperparams]
+    merged = {name: value for each in owners for name, value in each.hparams_initial.items() if name != "_class_path"}
+    return merged if owners else None

@@ -4,25 +4,17 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.fabric.plugins.precision.amp import _optimizer_handles_unscaling
-from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
-from lightning.pytorch.core.optimizer import _configure_optimizers
-from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero
-from lightning_utilities.core import rank_zero as utilities_rank_zero
 from torch import Tensor
-from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from pl_train.compat import loops
@@ -254,86 +246,3 @@ def _after_closure(listeners: list[Any], original: Callable[..., None], module: 
     original(module, optimizer)
     for hook in listeners:
         hook(module.trainer, optimizer)
-
-
-def without_launcher(strategy: Strategy) -> Strategy:
-    """Return `strategy`, for ranks that are already running. It then works in a notebook too."""
-    strategy._configure_launcher = type(None)  # type: ignore[method-assign]
-    return strategy
-
-
-def backend_of(strategy: Any) -> str:
-    chosen = getattr(strategy, "_process_group_backend", None)
-    return chosen or ("nccl" if strategy.root_device.type == "cuda" else "gloo")
-
-
-def saves_folders(strategy: Any) -> bool:
-    """Whether each rank writes its own part of a checkpoint."""
-    is_sharded = getattr(strategy, "_state_dict_type", None) == "sharded"
-    return is_sharded or getattr(strategy, "_save_distributed_checkpoint", False)
-
-
-def set_rank(rank: int) -> int:
-    """Tell Lightning's `rank_zero_only` which rank this process is, and return what it thought before."""
-    before = getattr(rank_zero_only, "rank", 0)
-    rank_zero_only.rank = rank_zero.rank_zero_only.rank = utilities_rank_zero.rank_zero_only.rank = rank  # type: ignore[attr-defined]
-    return before
-
-
-def launched_rank() -> int:
-    """The rank that Lightning reads from a launcher's variables as it is imported."""
-    return _get_rank() or 0
-
-
-def unwrapped(model: Any) -> Any:
-    """The module inside what `torch.compile` has returned."""
-    return getattr(model, "_orig_mod", model)
-
-
-def skip_distributed_sampler(trainer: Any) -> None:
-    trainer._accelerator_connector.use_distributed_sampler = False
-
-
-def sync_batchnorm(strategy: Any) -> None:
-    """Apply `trainer.sync_batchnorm`, if it is set."""
-    if strategy._layer_sync:
-        strategy._layer_sync.apply(strategy.lightning_module)
-
-
-def unscales_itself(optimizer: Optimizer) -> bool:
-    """Whether the fp16 scaler leaves the gradients scaled until this optimizer's step, as for a fused one."""
-    return _optimizer_handles_unscaling(optimizer)
-
-
-def run_closure(plugin: Any, module: pl.LightningModule, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-    """Run the forward and backward passes, and then the hooks that precede an update."""
-    return plugin._wrap_closure(module, optimizer, closure)
-
-
-def logged_hyperparameters(trainer: Any) -> dict[str, Any] | None:
-    """What Lightning would hand to each logger's `log_hyperparams`."""
-    owners = [each for each in (trainer.datamodule, trainer.lightning_module) if each is not None]
-    owners = [each for each in owners if each._log_hyperparams]
-    merged = {name: value for each in owners for name, value in each.hparams_initial.items() if name != "_class_path"}
-    return merged if owners else None
-
-
-def unpack_optimizers(returned: Any) -> tuple[list[Any], list[dict[str, Any]]]:
-    """The optimizers and the scheduler dicts in any of the shapes that `configure_optimizers` may return."""
-    optimizers, schedulers, monitor = _configure_optimizers(returned)
-    defaults = {"monitor": monitor} if monitor else {}
-    configs = [dict(each) if isinstance(each, dict) else {"scheduler": each, **defaults} for each in schedulers]
-    return optimizers, configs
-
-
-def forget_trainer(given: Any) -> None:
-    """Drop what a module or data module keeps from an earlier command, none of which holds in another process."""
-    given.trainer = None
-    if isinstance(given, pl.LightningModule):
-        given._metric_attributes = None
-
-
-def own_timeout(strategy: Any) -> timedelta | None:
-    """The timeout that the user has given to the strategy, if any."""
-    timeout = getattr(strategy, "_timeout", None)
-    return None if timeout == default_pg_timeout else timeout

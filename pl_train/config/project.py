@@ -18,7 +18,7 @@ from lightning.pytorch.cli import LightningCLI
 from pl_train.compat import old_package
 from pl_train.compat.cli import Call, capture
 from pl_train.compat.patching import replaced
-from pl_train.compat.trainer import launched_rank, set_rank
+from pl_train.compat.strategies import launched_rank, set_rank
 from pl_train.config.entry_point import EntryPoint
 from pl_train.config.explain import import_class
 from pl_train.errors import ConfigError

@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from pl_train.compat.attributes import forget_trainer
 from pl_train.compat.patching import replaced
-from pl_train.compat.trainer import forget_trainer
 from pl_train.config.checked import Config
 from pl_train.config.references import escape
 from pl_train.errors import ConfigError

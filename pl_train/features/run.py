@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from pl_train.compat.loaders import without_workers
-from pl_train.compat.trainer import saves_folders
+from pl_train.compat.strategies import saves_folders
 from pl_train.errors import ConfigError
 from pl_train.feature import STAGES, Config, Feature, Section, Start
 from pl_train.hooks import SafePoint

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from pl_train.compat import old_package
-from pl_train.compat.trainer import set_rank
+from pl_train.compat.strategies import set_rank
 from pl_train.runtime import devices, rng, saved_source
 
 # What the start-up summary says better, what no longer holds here, and advertisements.

@@ -11,7 +11,7 @@ import toy
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from pl_train.compat import loaders, loop_state, loops, results, trainer
+from pl_train.compat import loaders, loop_state, loops, results, strategies, trainer
 from pl_train.compat.torch import rebuild_buckets
 from pl_train.hooks import Hooks, UnevenBatch
 
@@ -178,9 +178,9 @@ def test_a_loader_draws_its_workers_seed_right_after_starting_its_sampler():
 
 
 def test_a_strategy_can_go_without_its_launcher():
-    fitter = pl.Trainer(strategy=trainer.without_launcher(DDPStrategy()), devices=2, **QUIET)
-    assert fitter.strategy.launcher is None and trainer.backend_of(fitter.strategy) == "gloo"
-    assert trainer.backend_of(DDPStrategy(process_group_backend="mpi")) == "mpi"
+    fitter = pl.Trainer(strategy=strategies.without_launcher(DDPStrategy()), devices=2, **QUIET)
+    assert fitter.strategy.launcher is None and strategies.backend_of(fitter.strategy) == "gloo"
+    assert strategies.backend_of(DDPStrategy(process_group_backend="mpi")) == "mpi"
 
 
 def test_ddp_takes_its_buckets_from_the_order_that_it_is_given(cli):

@@ -56,10 +56,11 @@ PATCHED_OR_COPIED = {
     ],
     "trainer": [
         f"{LIGHTNING}:Trainer._run",
-        *(f"{LIGHTNING}.plugins:Precision.{name}" for name in ("pre_backward", "_after_closure", "_wrap_closure")),
-        f"{LIGHTNING}.strategies:DDPStrategy._configure_launcher",
-        f"{LIGHTNING}.loggers.utilities:_log_hyperparams",
+        *(f"{LIGHTNING}.plugins:Precision.{name}" for name in ("pre_backward", "_after_closure")),
     ],
+    "optimizers": [f"{LIGHTNING}.plugins:Precision._wrap_closure"],
+    "strategies": [f"{LIGHTNING}.strategies:DDPStrategy._configure_launcher"],
+    "attributes": [f"{LIGHTNING}.loggers.utilities:_log_hyperparams"],
     "cli": [
         *(f"{LIGHTNING}.cli:LightningCLI.{name}" for name in ("__init__", "parse_arguments", "instantiate_classes")),
         *(f"{LIGHTNING}.cli:LightningCLI.{name}" for name in ("_run_subcommand", "_prepare_subcommand_kwargs")),

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pl_train.compat.loop_state import current_step
-from pl_train.compat.trainer import unscales_itself
+from pl_train.compat.optimizers import unscales_itself
 from pl_train.errors import ConfigError
 from pl_train.feature import Config, Context, Feature, Section, Start
 from pl_train.features.guard import gradients

@@ -11,9 +11,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import DeviceStatsMonitor, LearningRateMonitor
 from lightning.pytorch.loggers import Logger
 
+from pl_train.compat.attributes import logged_hyperparameters
 from pl_train.compat.loggers import default_logger
 from pl_train.compat.patching import replaced
-from pl_train.compat.trainer import is_logging_a_row, logged_hyperparameters, own_loggers
+from pl_train.compat.trainer import is_logging_a_row, own_loggers
 from pl_train.feature import STAGES, Feature
 from pl_train.features.logging.metrics_file import MetricsFile
 from pl_train.features.logging.tolerant import make_tolerant

@@ -11,9 +11,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from pl_train.compat.optimizers import unpack_optimizers
 from pl_train.compat.patching import replaced
 from pl_train.compat.torch import unscale_before_clipping
-from pl_train.compat.trainer import unpack_optimizers
 from pl_train.errors import ConfigError
 from pl_train.feature import Context, Feature
 from pl_train.features.optimizer.schedules import Warmup, end_schedules_at, follows_run, scheduling_for

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import HalfPrecision, Precision
 from torch import Tensor, nn
 
 from pl_train.compat.deepspeed import Engine
-from pl_train.compat.trainer import run_closure
+from pl_train.compat.optimizers import run_closure
 from pl_train.features.zero.optimizer import ShardedOptimizer
 from pl_train.hooks import hooks
 

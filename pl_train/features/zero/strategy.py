@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from pl_train.compat.deepspeed import Engine
 from pl_train.compat.loaders import batch_size_of
+from pl_train.compat.strategies import skip_distributed_sampler, sync_batchnorm
 from pl_train.compat.torch import broadcast_buffers
-from pl_train.compat.trainer import skip_distributed_sampler, sync_batchnorm
 from pl_train.errors import ConfigError, Stopped
 from pl_train.features.zero.config import ZeroConfig
 from pl_train.features.zero.limits import check_module, check_optimizer
