@@ -28,6 +28,25 @@ def test_a_checkpoint_that_is_replaced_before_it_is_loaded_is_refused(cli, comma
 
 
 @pytest.mark.slow
+def test_a_branch_does_not_keep_its_parents_next_checkpoint_as_its_start(cli):
+    configure(cli, "OvertakenEarly")
+    cli(*FIT).ok()
+    branch, kept = ["fit", "--config=run", "--ckpt_path=last", "--run.dir=branch"], RunDir(cli.cwd / "branch")
+    result = cli(*branch, env={"REPLACE": "run/checkpoints/last.ckpt"})
+    assert result.status == 2 and "with step 20." in result.out and not kept.parent_checkpoint.exists(), result.out
+    cli(*branch).ok()
+    assert checkpoint(kept.path, "parent")["global_step"] == 20
+
+
+@pytest.mark.slow
+def test_a_save_that_gets_no_thread_fails_the_run(cli):
+    configure(cli, "OutOfThreads")
+    result = cli(*FIT)
+    assert result.status == 1 and "can't start new thread" in result.out, result.out
+    assert summary(cli.cwd / "run")["status"] == "failed"
+
+
+@pytest.mark.slow
 def test_a_checkpoint_whose_counters_lightning_makes_up_is_not_taken_for_another(cli):
     write_config(cli.cwd, trainer={"max_epochs": 1})
     cli(*FIT).ok()

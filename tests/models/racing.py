@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,6 +20,19 @@ class Overtaken(toy.Net):
     def setup(self, stage):
         if path := os.environ.get("REPLACE"):
             Path(shutil.copy("run/checkpoints/previous.ckpt", "other.ckpt")).replace(path)
+
+
+class OvertakenEarly(toy.Net):
+    """The same, while the model is built."""
+
+    def __init__(self):
+        super().__init__()
+        Overtaken.setup(self, "fit")
+
+
+class OutOfThreads(toy.Net):
+    def on_train_batch_start(self, *_):
+        threading.stack_size(1 << 60)  # which no address space holds
 
 
 class Signalling:

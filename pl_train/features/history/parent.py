@@ -8,7 +8,6 @@ from typing import Any
 from pl_train.feature import Context
 from pl_train.features.checkpoint import is_saving
 from pl_train.runtime import files
-from pl_train.runtime.checkpoint_io import peek, step_of
 from pl_train.runtime.remote.local_copy import fetched
 from pl_train.runtime.remote.urls import shown
 
@@ -30,8 +29,6 @@ def keep_parent(context: Context) -> dict[str, Any] | None:
         else:
             with suppress(OSError):  # on another file system, a copy could be too large
                 run_dir.parent_checkpoint.hardlink_to(fetched(path).resolve())
-                if step_of(peek(run_dir.parent_checkpoint, context.config.settings.trusted)) != step:
-                    files.remove(run_dir.parent_checkpoint)  # the parent has saved again since it was loaded
     if parent:
         rows, latest = [], 0
         for row in (*parent.read_parent_metrics(), *parent.read_metrics()):
