@@ -51,6 +51,9 @@ class Hooks(Callback):
     def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         """Change the new optimizers in place, so that their schedulers stay attached."""
 
+    def on_save_weights(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Called with a weights-only checkpoint, for which Lightning calls no callback's `on_save_checkpoint`."""
+
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Called before anything is restored from `checkpoint`, which may be edited."""
 

@@ -35,7 +35,13 @@ class _NoSignals(_SignalConnector):
 
 
 class _Checkpoints(_CheckpointConnector):
-    """Calls `on_model_ready`, `on_checkpoint_read` and `on_checkpoint_loaded`."""
+    """Calls `on_save_weights`, `on_model_ready`, `on_checkpoint_read` and `on_checkpoint_loaded`."""
+
+    def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = super().dump_checkpoint(weights_only)
+        for hook in hooks(self.trainer, "on_save_weights") if weights_only else ():
+            hook(self.trainer, checkpoint)
+        return checkpoint
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         self.trainer.announce_model()  # type: ignore[attr-defined]

@@ -12,6 +12,7 @@ USER_CALLBACKS = "the user's callbacks"
 # The callbacks, as "module:Class", in the order in which they are called. Each class's `before` says what matters.
 ORDER = (
     "checkpoint.same_file:SameCheckpoint",
+    "ema:FinalAverage",
     "checkpoint.final_weights:FinalWeights",
     "cli:ProjectCli",
     "history.initial:InitialWeights",
@@ -28,6 +29,7 @@ ORDER = (
     "params:Params",
     "checkpoint.trainable_only:TrainableOnly",
     "bitsandbytes:EightBit",
+    "bitsandbytes:UnwrittenBits",
     "weight_averaging:AveragedCopies",
     "run:Debug",
     "activation_checkpointing:ActivationCheckpointing",
@@ -38,6 +40,7 @@ ORDER = (
     "speed.compiler:Compiler",
     "ema:TrainedWeights",
     "optimizer:Optimizers",
+    "params:LateChanges",
     "optimizer.stepping:SchedulerStepping",
     "resume.changed_config:ChangedConfig",
     "distributed.logged_values:StepValues",

@@ -11,19 +11,22 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
 from torch.optim import Optimizer
 
 from pl_train.compat import adapters, pretrained
+from pl_train.compat.callbacks import to_be_pruned
 from pl_train.compat.patching import replaced
-from pl_train.compat.quantized import Quantized, quantized_layers
-from pl_train.errors import ConfigError
+from pl_train.compat.quantized import READ_ONLY, Dequantized, Quantized, quantized_layers
+from pl_train.errors import ConfigError, abbreviate
 from pl_train.feature import SHAPES_MODEL, Config, Context, Feature, Section
+from pl_train.hooks import user_callbacks
 from pl_train.runtime import checkpoint_io
 
 NOT_IN_8BIT = ("amsgrad", "maximize", "differentiable")
 ONLY_ADAM = "Only Adam and AdamW have 8-bit versions here."
-OF_INTEGERS = re.compile("only Tensors of floating point|output type Char|must match the size of tensor")
+OF_INTEGERS = re.compile(r"only Tensors of floating point|output type Char|must match the size of tensor|zip\(\) arg")
 STABLE_DAMAGES = (
     "bitsandbytes.embedding: stable adds a new LayerNorm after each table, which damages pretrained weights.\n"
     "It is for training from scratch. Use `embedding: true` here."
@@ -190,7 +193,7 @@ class EightBit(Feature):
         self._done.append(f"{len(layers)} frozen linear layer{'s' * (len(layers) > 1)} in {layers[0].label}{others}")
 
     def on_failure(self, error: BaseException) -> None:
-        if self.settings.linear and isinstance(error, RuntimeError) and OF_INTEGERS.search(str(error)):
+        if self.settings.linear and isinstance(error, RuntimeError | ValueError) and OF_INTEGERS.search(str(error)):
             error.add_note(
                 "bitsandbytes.linear holds frozen weights as packed integers, which cannot be unfrozen or updated."
             )
@@ -223,6 +226,44 @@ class EightBit(Feature):
         self._done = [*changes, *self._done, *(f"left alone: {blocker}" for blocker in blockers)]
         if not self._done:
             raise ConfigError("bitsandbytes: none of its options applies to this model. Set it to false.")
+
+
+class UnwrittenBits(Feature):
+    """Stops a run whose code writes to a quantized weight through `parameters()`, as a momentum teacher's does."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._marks: dict[str, tuple[int, float]] = {}  # each layer's source checksum, and the sum of its bits
+        self._batches = 0
+
+    def is_enabled(self) -> bool:
+        return bool(self.settings and self.settings.linear)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for pruning in (each for each in user_callbacks(trainer) if isinstance(each, ModelPruning)):
+            if any(isinstance(each, Dequantized) for each in to_be_pruned(pruning)):
+                raise ConfigError("ModelPruning cannot prune the layers that bitsandbytes.linear quantizes.")
+        self._check(pl_module)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._batches += 1
+        if self._batches.bit_count() == 1:  # early on, and ever more seldom
+            self._check(pl_module)
+
+    def on_training_ended(self, trainer: Trainer) -> None:
+        self._check(trainer.lightning_module)
+
+    def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        self._check(trainer.lightning_module)
+        return {}
+
+    def _check(self, module: LightningModule) -> None:
+        """`load_state_dict` may change the bits, but changes the checksum of their source with them."""
+        layers = {name: each for name, each in module.named_modules() if isinstance(each, Quantized)}
+        now = {name: (each.source_checksum, float(each.stored[0].sum())) for name, each in layers.items()}
+        before, self._marks = now | self._marks, now
+        if written := [name for name in now if now[name] != before[name] and now[name][0] == before[name][0]]:
+            raise ConfigError(f"Training has written to the packed weights of {abbreviate(written)}.\n{READ_ONLY}")
 
 
 def _blocker(optimizer: Optimizer) -> str | None:

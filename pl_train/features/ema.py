@@ -1,18 +1,19 @@
 """`ema`: Keep an exponential moving average of the weights."""
 
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelPruning
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from pl_train.compat.callbacks import to_be_pruned
 from pl_train.errors import ConfigError, abbreviate
 from pl_train.feature import SHAPES_MODEL, Config, Context, Feature, Section, Start
-from pl_train.features.checkpoint.final_weights import FinalWeights
 from pl_train.features.guard import Guard
 from pl_train.hooks import user_callbacks
 from pl_train.runtime.checkpoint_io import entries, peek, unaveraged
@@ -62,6 +63,15 @@ class TrainedWeights(Feature):
             state.update(trained)
 
 
+class FinalAverage(Feature):
+    """Leaves the average in the module when training ends, before any `on_train_end` of the user's."""
+
+    before = {"FinalWeights": "last.ckpt has the average too, so this is no change"}
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.find(Ema).swap(pl_module, True)
+
+
 class Ema(Feature):
     """Averages the trainable weights and BatchNorm's statistics, and swaps the average in for validation.
 
@@ -69,7 +79,7 @@ class Ema(Feature):
     """
 
     before = {"TrainableOnly": "the average must be in `state_dict` before frozen weights are dropped"}
-    requires = ("checkpoint", "guard")
+    requires = ("guard",)
     saves = {
         "trained": "The trained weights, where `state_dict` holds their average.",
         "averages": "The average in 32 bits, where `state_dict` holds it in 16.",
@@ -88,10 +98,13 @@ class Ema(Feature):
         prunings = [each for each in user_callbacks(trainer) if isinstance(each, ModelPruning)]
         if any(weight.requires_grad for each in prunings for weight in to_be_pruned(each)):
             raise ConfigError("ema cannot average the weights that ModelPruning renames and resets. Use one of them.")
+        for each in user_callbacks(trainer):
+            if isinstance(each, StochasticWeightAveraging | WeightAveraging):
+                print(f"Warning: ema and {type(each).__name__} both average the weights, so results mix them. Use one.")
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        names, device = _averaged(pl_module, frozen_too=True), trainer.strategy.root_device
         saved = entries(checkpoint).get("averages", {})
+        names, device = _averaged(pl_module, also=saved), trainer.strategy.root_device
         self._averages = {name: _widened(each).to(device, copy=True) for name, each in saved.items() if name in names}
         self._step = checkpoint["global_step"]
 
@@ -102,7 +115,7 @@ class Ema(Feature):
         self._step = trainer.global_step
         if self.find(Guard).changes_nothing(trainer):
             return
-        current = _averaged(pl_module)
+        current = _averaged(pl_module, also=self._averages)
         self._refuse_replaced(self._averages | current)
         known = [
             (_widened(each), current[name].requires_grad, self._averages[name])
@@ -126,23 +139,19 @@ class Ema(Feature):
         if lost:
             raise ConfigError(f"ema cannot go on, as training has renamed, removed or reshaped {abbreviate(lost)}.")
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._swap(pl_module, True)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._swap(pl_module, False)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._swap(pl_module, True)
-        for other in self.context.features:
-            if isinstance(other, FinalWeights):
-                other.on_train_end(trainer, pl_module)  # last.ckpt has the average too, so this is no change
+    @contextmanager
+    def evaluating(self, trainer: Trainer) -> Iterator[None]:
+        """Around all of the user's hooks, so that a swap of their own is undone before ours."""
+        was_swapped = self._held is not None
+        self.swap(trainer.lightning_module, True)
+        yield
+        self.swap(trainer.lightning_module, was_swapped)
 
     @torch.no_grad()
-    def _swap(self, module: LightningModule, to_average: bool) -> None:
+    def swap(self, module: LightningModule, to_average: bool) -> None:
         if to_average == (self._held is not None):
             return
-        current = _averaged(module, frozen_too=True)
+        current = _averaged(module, also=self._averages)
         self._refuse_replaced(current)
         if self._held is None:
             # An average of the same type can hold the trained weights meanwhile, which saves a copy of the model.
@@ -159,9 +168,12 @@ class Ema(Feature):
                     held.copy_(swapped_in)
             self._held = None
 
+    def on_save_weights(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        self.save(trainer, checkpoint)  # without the trained weights, which only a resume needs
+
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        module, state = trainer.lightning_module, checkpoint["state_dict"]
-        first_names = {id(each): name for name, each in _averaged(module, frozen_too=True).items()}
+        module, state = trainer.lightning_module, checkpoint.get("state_dict", {})
+        first_names = {id(each): name for name, each in _averaged(module, also=self._averages).items()}
         names = {name: first_names.get(id(each), "") for name, each in tensors_of(module).items() if name in state}
         names = {name: first for name, first in names.items() if first in self._averages}
         wide = {name: self._averages[first] for name, first in names.items()}
@@ -169,10 +181,8 @@ class Ema(Feature):
         if self._held is None:
             trained = {name: state[name] for name in names}
             state.update({name: self._averages[first].to(state[name].dtype) for name, first in names.items()})
-        elif "optimizer_states" in checkpoint:
-            trained = {name: self._held[first] for name, first in names.items()}
         else:
-            return {}
+            trained = {name: self._held[first] for name, first in names.items()}
         return {"trained": trained} | ({"averages": wide} if wide else {})
 
 
@@ -181,7 +191,8 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
-def _averaged(module: LightningModule, frozen_too: bool = False) -> dict[str, Tensor]:
-    parameters = {name: each for name, each in module.named_parameters() if frozen_too or each.requires_grad}
+def _averaged(module: LightningModule, also: Container[str]) -> dict[str, Tensor]:
+    """The trainable weights and the statistics, and `also` these weights, which may have been frozen since."""
+    parameters = {name: each for name, each in module.named_parameters() if each.requires_grad or name in also}
     statistics = {name: each for name, each in module.named_buffers() if name.endswith(("running_mean", "running_var"))}
     return {**parameters, **statistics}

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pl_train.compat.torch import PER_GROUP, inner_schedulers
-from pl_train.errors import ConfigError
-from pl_train.feature import SHAPES_MODEL, Feature, Section
+from pl_train.errors import ConfigError, abbreviate
+from pl_train.feature import SHAPES_MODEL, Context, Feature, Section
 
 RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
@@ -73,6 +73,10 @@ class Settings(Section):
         if any(min(group.lr or 0, group.weight_decay or 0) < 0 for group in self.groups):
             raise ConfigError("params.groups: lr and weight_decay cannot be negative.")
 
+    @property
+    def regroups(self) -> bool:
+        return bool(self.groups or self.layer_decay or not self.decay_biases_and_norms)
+
     def patterns(self) -> Iterator[tuple[str, str]]:
         yield from (("params.freeze", pattern) for pattern in self.freeze)
         yield from (("params.groups", group.match) for group in self.groups)
@@ -114,7 +118,7 @@ class Params(Feature):
 
     def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         settings = self.settings
-        if not (settings.groups or settings.layer_decay or not settings.decay_biases_and_norms):
+        if not settings.regroups:
             return
         names: dict[int, list[str]] = {}
         for name, parameter in module.named_parameters(remove_duplicate=False):
@@ -182,6 +186,43 @@ class Params(Feature):
             new["weight_decay"] = 0.0 if is_exempt else own.weight_decay
         label = f"{depth} below the top" if depth and rule is None else own.match
         return new, scale, label + (" (biases and norms)" if is_exempt else "")
+
+
+class LateChanges(Feature):
+    """Says when training unfreezes what `params` has frozen, or adds a group that `params` has not split."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._counts: dict[Optimizer, int] = {}  # of the groups that it has seen
+        self._frozen: dict[str, nn.Parameter] = {}
+
+    def is_enabled(self) -> bool:
+        return bool(self.settings.freeze) or self.settings.regroups
+
+    def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
+        self._counts = {each: len(each.param_groups) for each in optimizers if self.settings.regroups}
+        self._frozen = {
+            name: parameter
+            for name, parameter in module.named_parameters(remove_duplicate=False)
+            if any(re.search(pattern, name) for pattern in self.settings.freeze)
+        }
+
+    def after_start_hooks(self, trainer: Trainer) -> None:
+        if thawed := [name for name, each in self._frozen.items() if each.requires_grad]:
+            self._frozen = {name: each for name, each in self._frozen.items() if not each.requires_grad}
+            print(f"params.freeze no longer holds for {abbreviate(thawed)}: a hook or callback has unfrozen them.")
+        for optimizer, count in self._counts.items():
+            self._counts[optimizer] = len(optimizer.param_groups)
+            for group in optimizer.param_groups[count:]:
+                added = set(map(id, group["params"]))
+                names = [name for name, each in trainer.lightning_module.named_parameters() if id(each) in added]
+                print(
+                    f"Warning: `params` does not apply to a group that is added during training. {abbreviate(names)} "
+                    f"have lr {float(group['lr']):.3g} and weight decay {group.get('weight_decay', 0):g}."
+                )
+
+    def on_training_ending(self, trainer: Trainer) -> None:
+        self.after_start_hooks(trainer)
 
 
 def _base_rate(group: dict[str, Any]) -> float:

@@ -20,13 +20,11 @@ class AveragedCopies(Feature):
 
     before = {"ActivationCheckpointing": "a copy's wrapped `forward` would run the original"}
 
-    def is_enabled(self) -> bool:
-        settings = self.context.config.settings
-        return bool(settings.weights or (settings.bitsandbytes and settings.bitsandbytes.changes_model))
-
     def on_model_ready(self, trainer: Trainer) -> None:
-        module = trainer.lightning_module
-        for callback in user_callbacks(trainer):
+        module, settings = trainer.lightning_module, self.context.config.settings
+        is_changed = settings.weights or (settings.bitsandbytes and settings.bitsandbytes.changes_model)
+        # A model object may come quantized from an earlier command.
+        for callback in user_callbacks(trainer) if is_changed or quantized_layers(module) else ():
             if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
                 updater, copy = copy_anew(callback, module)
                 pairs = list(zip(quantized_layers(module), quantized_layers(copy), strict=True))

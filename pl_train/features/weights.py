@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors.torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
 
 from pl_train.compat.quantized import Quantized
@@ -15,12 +16,17 @@ from pl_train.errors import ConfigError, abbreviate
 from pl_train.feature import SHAPES_MODEL, Config, Feature, Section, Start
 from pl_train.runtime import checkpoint_io
 from pl_train.runtime.averaging import average
+from pl_train.runtime.copies import copies_of
 from pl_train.runtime.remote.local_copy import fetched
 from pl_train.runtime.remote.places import locate
 from pl_train.runtime.remote.urls import shown
 from pl_train.runtime.run_dir import RunDir
 from pl_train.runtime.tensors import source_checksum, tensors_of
+from pl_train.runtime.walk import roots_of
 from pl_train.runtime.yaml_files import as_list
+
+# Other features renew the copies that these take in `setup`.
+RENEWED = (ModelPruning, StochasticWeightAveraging, WeightAveraging)
 
 
 @dataclass
@@ -122,7 +128,10 @@ class StartingWeights(Feature):
     """Loads `weights`, unless the command's checkpoint has all the weights itself."""
 
     commands = SHAPES_MODEL
-    before = {"TrainableOnly": "its checksums are of the loaded weights"}
+    before = {
+        "TrainableOnly": "its checksums are of the loaded weights",
+        "Pruning": "the lottery ticket resets to the loaded weights",
+    }
 
     def is_enabled(self) -> bool:
         start = self.context.start
@@ -163,8 +172,19 @@ class StartingWeights(Feature):
             advice += ["Set weights.strict to false to load what fits."] if fitting else []
             verdict = "does not match the model" if fitting else "holds nothing that fits the model"
             raise ConfigError("\n".join(["\n  ".join([f"weights.path: {path} {verdict}.", *lines]), *advice]))
+        _warn_of_copies(trainer, fitting, wanted)
         module.load_state_dict(fitting, strict=False)
         self.lines["weights"] = "\n".join([f"{len(fitting)} tensors from {path}", *lines, *_altered(fitting, module)])
+
+
+def _warn_of_copies(trainer: Trainer, offered: dict[str, Any], wanted: dict[str, Any]) -> None:
+    roots = {name: each for name, each in roots_of(trainer).items() if not isinstance(each, RENEWED)}
+    copies = copies_of(trainer.lightning_module, offered, roots)
+    if stale := [place for place, name in copies if not _same(offered[name], wanted[name])]:
+        print(
+            f"Warning: `weights` load after `setup`, so a copy that was made before keeps the old ones: "
+            f"{abbreviate(stale)}. Make it in `on_fit_start`."
+        )
 
 
 def _untied(offered: dict[str, Any], wanted: dict[str, Any]) -> list[str]:

@@ -1,8 +1,9 @@
 """Resumes a module that `torch.nn.utils.prune` has pruned during training, as `ModelPruning` does."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning
 from torch import Tensor, nn
@@ -22,16 +23,27 @@ class Pruning(Feature):
     Pruning moves a parameter to the end of its layer's, and an optimizer's state is saved by position.
     """
 
+    _is_renewed = False
     before = {"Resume": "it finds parameters by the names that they have once pruned"}
     saves = {
         "pruned": "The `_mask` and the `_orig` of each pruned parameter.",
         "aliased": "Those whose memory `ModelPruning`'s copy of their first values has come to share.",
+        "lottery": "`ModelPruning`'s copy of the first values, where those came from `weights`.",
     }
 
+    @torch.no_grad()
+    def on_model_ready(self, trainer: Trainer) -> None:
+        """Renew the lottery ticket's first values, which were copied before `weights` loaded."""
+        saved = self.context.saved.get("lottery", {})
+        self._is_renewed = bool(saved or self.context.config.settings.weights)
+        for name, layer, parameter, copy in _copies(trainer) if self._is_renewed else ():
+            copy.copy_(saved.get(name, getattr(layer, parameter)))
+
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        pruned = _pruned(trainer.lightning_module) if "optimizer_states" in checkpoint else {}
+        pruned = _pruned(trainer.lightning_module)
         aliased = [name for name, weight, copy in _with_copies(trainer, pruned) if weight.data_ptr() == copy.data_ptr()]
-        return {"pruned": pruned, "aliased": aliased} if pruned else {}
+        first = {name: copy.detach() for name, *_, copy in _copies(trainer)} if self._is_renewed else {}
+        return ({"pruned": pruned, "aliased": aliased} if pruned else {}) | ({"lottery": first} if first else {})
 
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
@@ -60,14 +72,20 @@ class Pruning(Feature):
             copy.data = weight.data
 
 
-def _with_copies(trainer: Trainer, names: Iterable[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
-    for callback in user_callbacks(trainer):
-        copies = first_weights(callback) if isinstance(callback, ModelPruning) else {}
-        for name in names if copies else ():
-            path, _, parameter = name.rpartition(".")
-            layer = trainer.lightning_module.get_submodule(path)
-            if (id(layer), parameter) in copies:
-                yield name, getattr(layer, parameter + ORIGINAL), copies[id(layer), parameter]
+def _copies(trainer: Trainer) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    """Each parameter that the lottery ticket resets: its full name, its layer, its name there, and its first value."""
+    for callback in (each for each in user_callbacks(trainer) if isinstance(each, ModelPruning)):
+        layers = {id(layer): (path, layer) for path, layer in trainer.lightning_module.named_modules()}
+        for (key, parameter), copy in first_weights(callback).items():
+            if key in layers:
+                path, layer = layers[key]
+                yield f"{path}.{parameter}".lstrip("."), layer, parameter, copy
+
+
+def _with_copies(trainer: Trainer, names: Container[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    for name, layer, parameter, copy in _copies(trainer):
+        if name in names:
+            yield name, getattr(layer, parameter + ORIGINAL), copy
 
 
 def _pruned(module: nn.Module) -> dict[str, dict[str, Tensor]]:
