@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 Position = Literal["batch", "validation", "epoch"]
 Step = TypeVar("Step", bound=Callable[..., Any])
 TOKEN_COUNTER = "pl_train_count_tokens"
+LEAVE_WEIGHTS_ALONE = (Checkpoint, EarlyStopping, ProgressBar)
 
 FREQUENT_HOOKS = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
@@ -51,11 +53,14 @@ class Hooks(Callback):
     def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         """Change the new optimizers in place, so that their schedulers stay attached."""
 
-    def on_save_weights(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-        """Called with a weights-only checkpoint, for which Lightning calls no callback's `on_save_checkpoint`."""
+    def on_save_weights(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
+        """Called for a weights-only checkpoint, for which Lightning calls no callback's `on_save_checkpoint`."""
 
     def on_checkpoint_read(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Called before anything is restored from `checkpoint`, which may be edited."""
+
+    def on_weights_loaded(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Called when the module has loaded `state_dict`, as its own `on_load_checkpoint` has left that."""
 
     def on_checkpoint_loaded(self, trainer: Trainer) -> None:
         """Called after the load hooks of the module, the data module and the callbacks."""

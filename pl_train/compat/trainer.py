@@ -35,13 +35,19 @@ class _NoSignals(_SignalConnector):
 
 
 class _Checkpoints(_CheckpointConnector):
-    """Calls `on_save_weights`, `on_model_ready`, `on_checkpoint_read` and `on_checkpoint_loaded`."""
+    """Calls `on_model_ready`, and our hooks for saving and loading."""
+
+    _is_weights_only: bool | None = False
 
     def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = super().dump_checkpoint(weights_only)
-        for hook in hooks(self.trainer, "on_save_weights") if weights_only else ():
-            hook(self.trainer, checkpoint)
-        return checkpoint
+        with replaced(self, "_is_weights_only", weights_only):
+            return super().dump_checkpoint(weights_only)
+
+    def _get_lightning_module_state_dict(self) -> dict[str, Tensor]:
+        state = super()._get_lightning_module_state_dict()
+        for hook in hooks(self.trainer, "on_save_weights") if self._is_weights_only else ():
+            hook(self.trainer, state)
+        return state
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         self.trainer.announce_model()  # type: ignore[attr-defined]
@@ -49,6 +55,11 @@ class _Checkpoints(_CheckpointConnector):
         if self._loaded_checkpoint:
             for hook in hooks(self.trainer, "on_checkpoint_read"):
                 hook(self.trainer, self._loaded_checkpoint)
+
+    def restore_model(self) -> None:
+        super().restore_model()
+        for hook in hooks(self.trainer, "on_weights_loaded") if self._loaded_checkpoint else ():
+            hook(self.trainer, self._loaded_checkpoint)
 
     def restore_callbacks(self) -> None:
         super().restore_callbacks()

@@ -15,7 +15,8 @@ from pl_train.feature import Feature
 from pl_train.runtime import rng
 from pl_train.runtime.forward import wrap_forward
 
-LARGEST_KEPT_BUFFER = 1 << 16  # a copy of each mask or table would take the memory that this is meant to save
+# Larger ones are masks or packed weights, whose copies would take the memory that this is meant to save.
+LARGEST_KEPT_INTEGERS = 1 << 16
 
 Settings = list[str]
 
@@ -61,7 +62,7 @@ class _Repeatable:
         self.forward, self.has_run = forward, False
         self.rng_state = rng.Generators().get()
         self.buffers = [
-            (child, name, buffer.clone() if buffer.numel() <= LARGEST_KEPT_BUFFER else buffer)
+            (child, name, buffer.clone() if _may_change(buffer) else buffer)
             for child in module.modules()
             for name, buffer in child.named_buffers(recurse=False)
             if not nn.parameter.is_lazy(buffer)
@@ -80,6 +81,10 @@ class _Repeatable:
                 return self.forward(*args, **kwargs)
         finally:
             _set_buffers(buffers)
+
+
+def _may_change(buffer: Tensor) -> bool:
+    return buffer.is_floating_point() or buffer.is_complex() or buffer.numel() <= LARGEST_KEPT_INTEGERS
 
 
 def _with_own_caches(value: Any) -> Any:

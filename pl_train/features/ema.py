@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -15,9 +16,11 @@ from pl_train.compat.callbacks import to_be_pruned
 from pl_train.errors import ConfigError, abbreviate
 from pl_train.feature import SHAPES_MODEL, Config, Context, Feature, Section, Start
 from pl_train.features.guard import Guard
-from pl_train.hooks import user_callbacks
+from pl_train.hooks import LEAVE_WEIGHTS_ALONE, user_callbacks, user_hook
 from pl_train.runtime.checkpoint_io import entries, peek, unaveraged
-from pl_train.runtime.tensors import tensors_of
+from pl_train.runtime.tensors import fingerprint, tensors_of
+
+VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
 
 
 @dataclass
@@ -52,6 +55,10 @@ class TrainedWeights(Feature):
 
     commands = SHAPES_MODEL
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._renamed: dict[str, Tensor] = {}  # by the module's `on_save_checkpoint`
+
     def is_enabled(self) -> bool:
         return True
 
@@ -59,8 +66,22 @@ class TrainedWeights(Feature):
         context, saved, state = self.context, entries(checkpoint), checkpoint.get("state_dict", {})
         is_resume = context.command == "fit" and trainer.state.fn == "fit"
         if (trained := unaveraged(checkpoint)) and (is_resume or context.config.turns_off("ema")):
+            self._renamed = {name: each for name, each in trained.items() if name not in state}
             saved["averages"] = {name: state[name] for name in trained if name in state} | saved.get("averages", {})
-            state.update(trained)
+            state.update({name: each for name, each in trained.items() if name in state})
+        elif not saved and context.command != "fit" and context.config.turns_off("ema"):
+            print("`ema: false` changes nothing here: this file has one set of weights, which may be an average.")
+
+    @torch.no_grad()
+    def on_weights_loaded(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """The module has loaded the average of those that it keeps under other names."""
+        renamed, self._renamed = self._renamed, {}
+        live = tensors_of(trainer.lightning_module) if renamed else {}
+        live = {name: each for name, each in live.items() if name in renamed}
+        for name, each in live.items():
+            entries(checkpoint)["averages"].setdefault(name, each.clone())
+        for name, each in live.items():
+            each.copy_(renamed[name])
 
 
 class FinalAverage(Feature):
@@ -89,7 +110,8 @@ class Ema(Feature):
         super().__init__(context)
         self._averages: dict[str, Tensor] = {}
         self._held: dict[str, Tensor] | None = None  # the trained weights, while the average is swapped in
-        self._step = 0
+        self._lent: dict[str, int] | None = None  # during a validation, its fingerprints if a hook may edit it
+        self._step, self._has_warned = 0, False
 
     def describe(self) -> dict[str, str]:
         return {"ema": f"decay {self.settings.decay}"}
@@ -141,11 +163,31 @@ class Ema(Feature):
 
     @contextmanager
     def evaluating(self, trainer: Trainer) -> Iterator[None]:
-        """Around all of the user's hooks, so that a swap of their own is undone before ours."""
-        was_swapped = self._held is not None
-        self.swap(trainer.lightning_module, True)
+        """Begins before the user's hooks, so that a swap of their own lies inside ours."""
+        if self._held is None:
+            self.swap(module := trainer.lightning_module, True)
+            may_edit = user_hook(trainer, *VALIDATION_HOOKS, ignoring=LEAVE_WEIGHTS_ALONE) and not self._has_warned
+            self._lent = {name: fingerprint(each) for name, each in self._weights(module) if may_edit}
         yield
-        self.swap(trainer.lightning_module, was_swapped)
+        self._take_back(trainer.lightning_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not is_overridden("on_validation_start", pl_module, LightningModule):  # else its own hook may undo a swap
+            self._take_back(pl_module)
+
+    def _weights(self, module: LightningModule) -> Iterator[tuple[str, Tensor]]:
+        return ((name, each) for name, each in module.named_parameters() if name in self._averages)
+
+    def _take_back(self, module: LightningModule) -> None:
+        if (lent := self._lent) is None:
+            return
+        if edited := [name for name, each in self._weights(module) if name in lent and fingerprint(each) != lent[name]]:
+            self._has_warned = True
+            print(
+                f"Warning: validation has changed ema's average of {abbreviate(edited)}, and not the trained weights."
+            )
+        self._lent = None
+        self.swap(module, False)
 
     @torch.no_grad()
     def swap(self, module: LightningModule, to_average: bool) -> None:
@@ -168,11 +210,11 @@ class Ema(Feature):
                     held.copy_(swapped_in)
             self._held = None
 
-    def on_save_weights(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-        self.save(trainer, checkpoint)  # without the trained weights, which only a resume needs
+    def on_save_weights(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
+        self.save(trainer, {"state_dict": state_dict})  # without the trained weights, which only a resume needs
 
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        module, state = trainer.lightning_module, checkpoint.get("state_dict", {})
+        module, state = trainer.lightning_module, checkpoint["state_dict"]
         first_names = {id(each): name for name, each in _averaged(module, also=self._averages).items()}
         names = {name: first_names.get(id(each), "") for name, each in tensors_of(module).items() if name in state}
         names = {name: first for name, first in names.items() if first in self._averages}

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pl_train.compat.attributes import FRAMEWORK_ATTRIBUTES
 from pl_train.runtime.tensors import fingerprint, tensors_of
-from pl_train.runtime.walk import walk
+from pl_train.runtime.walk import is_part, walk
 
 MAX_ITEMS = 5000  # of a container, which may be a state dict
 
@@ -19,7 +20,9 @@ def copies_of(module: nn.Module, names: Collection[str], roots: Mapping[str, Any
     """
     live = {name: each for name, each in tensors_of(module).items() if _is_matrix(each)}
     own = {each.data_ptr() for each in live.values()}
-    others = [node for node in walk(roots, max_items=MAX_ITEMS) if _is_matrix(node.value)]
+    nodes = walk(roots, lambda node: node.attribute not in FRAMEWORK_ATTRIBUTES and is_part(node), MAX_ITEMS)
+    # What is computed from a weight, as by `weight_norm`, is no leaf, and each forward pass computes it again.
+    others = [node for node in nodes if _is_matrix(node.value) and node.value.is_leaf]
     others = [node for node in others if node.value.data_ptr() not in own]
     shapes = {node.value.shape for node in others}
     originals = {_mark(each): name for name, each in live.items() if name in names and each.shape in shapes}

@@ -125,11 +125,38 @@ def test_a_copy_from_before_the_weights_loaded_is_named(cli):
     assert "keeps the old ones: OwnAverage.average['embedding.weight']" in warning
 
 
-def test_a_weights_only_checkpoint_holds_the_average(cli):
+@pytest.mark.slow
+def test_a_weight_that_is_computed_from_another_is_no_copy(cli):
+    cli.add("copying")
+    write_config(cli.cwd, model={"class_path": "copying.Normed"}, trainer={"max_epochs": 1})
+    first = remarks(cli(*FIT, "--run.dir=first").ok().out)
+    assert remarks(cli(*FIT, "--weights=first").ok().out) == first
+
+
+def test_ema_holds_in_a_weights_only_file_and_on_a_resume_whatever_the_module_calls_its_keys(cli):
     arguments = {"dirpath": "mine", "filename": "best", "monitor": "val_loss", "save_weights_only": True}
-    configure(cli, {"class_path": "ModelCheckpoint", "init_args": arguments}, ema={"decay": 0.9})
+    trainer = {"callbacks": [{"class_path": "ModelCheckpoint", "init_args": arguments}]}
+    cli.add("copying")
+    write_config(cli.cwd, model={"class_path": "copying.Renaming"}, trainer=trainer, ema={"decay": 0.9})
+    cli(*FIT, "--run.dir=whole").ok()
+    assert_same_weights(torch.load(cli.cwd / "mine/best.ckpt")["state_dict"], weights(cli.cwd / "whole", "best"))
+    out = cli("validate", "--config=whole", "--ckpt_path=mine/best.ckpt", "--ema=false").ok().out
+    assert "`ema: false` changes nothing here" in out
+    cli(*FIT, env={"KILL": "step:14"}).killed()
     cli(*FIT).ok()
-    assert_same_weights(torch.load(cli.cwd / "mine/best.ckpt")["state_dict"], weights(cli.cwd / "run", "best"))
+    assert_same_run(cli.cwd / "run", cli.cwd / "whole")
+
+
+def test_an_edit_in_a_validation_hook_reaches_training_under_ema_or_is_named(cli):
+    cli.add("copying")
+    write_config(cli.cwd, model={"class_path": "copying.Shrinking"})
+    cli(*FIT, "--run.dir=plain").ok()
+    cli(*FIT, "--ema.decay=0.9").quiet()
+    assert_same_weights(checkpoint(cli.cwd / "run")["pl_train"]["trained"], weights(cli.cwd / "plain"))
+    (warning,) = remarks(
+        cli(*FIT, "--run.dir=lost", "--ema.decay=0.9", "--model.hook=on_validation_epoch_end").ok().out
+    )
+    assert "validation has changed ema's average of head.weight," in warning
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,13 @@ def test_a_nan_step_is_skipped_counted_and_reported(cli, trainer):
     assert all_finite(cli.cwd / "run") and None not in column(cli.cwd / "run", "val_loss")
 
 
+def test_a_spoiled_buffer_that_is_too_large_to_restore_is_named(cli):
+    cli.add("copying")
+    write_config(cli.cwd, model={"class_path": "copying.Quantizing", "init_args": {"bad_steps": [2]}})
+    result = cli(*FIT)
+    assert result.status == 1 and result.out.count("The buffer blocks.2.codes now holds NaN") == 1, result.out
+
+
 def test_an_infinite_loss_with_finite_gradients_is_skipped_on_all_ranks(cli):
     cli.add("overflowing")
     write_config(cli.cwd, model={"class_path": "overflowing.InfiniteLoss"}, trainer={"devices": 2, "max_steps": 3})

@@ -23,6 +23,14 @@ def test_recomputing_changes_no_weight_buffer_or_rng_state(cli):
     assert weights(cli.cwd / "again")["body.norm.num_batches_tracked"] == 10
 
 
+def test_recomputing_sees_a_large_buffer_as_it_was(cli):
+    cli.add("copying")
+    config = write_config(cli.cwd, model={"class_path": "copying.Quantizing"}, trainer={"max_epochs": 1})
+    cli("fit", "--config", config, "--run.dir", "kept").ok()
+    cli("fit", "--config", config, "--run.dir", "again", "--activation_checkpointing=[Codebook]").ok()
+    assert_same_run(cli.cwd / "kept", cli.cwd / "again")
+
+
 def test_a_copy_of_a_wrapped_module_runs_its_own_weights(cli):
     model = {"class_path": "speedy.Teaching"}
     config = write_config(cli.cwd, model=model, trainer={"max_steps": 1}, activation_checkpointing=["Body"])

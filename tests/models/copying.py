@@ -89,6 +89,51 @@ class WithBackbone(toy.Net):
         return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.1, weight_decay=0.01)
 
 
+class Shrinking(toy.Net):
+    def __init__(self, hook: str = "on_validation_end"):
+        super().__init__()
+        self.hook = hook
+
+    def on_validation_epoch_end(self):
+        self.head.weight.data /= 1 + (self.hook == "on_validation_epoch_end")
+
+    def on_validation_end(self):
+        self.head.weight.data /= 1 + (self.hook == "on_validation_end")
+
+
+class Renaming(toy.Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["old_head"] = checkpoint["state_dict"].pop("head.weight")
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["head.weight"] = checkpoint["state_dict"].pop("old_head")
+
+
+class Normed(toy.Net):
+    def __init__(self):
+        super().__init__()
+        torch.nn.utils.weight_norm(self.head)
+
+
+class Codebook(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randn(5000, 16))
+
+    def forward(self, hidden):
+        nearest = torch.cdist(hidden.detach(), self.codes).argmin(1)
+        codes = self.codes[nearest]
+        if self.training:
+            self.codes.data[nearest] = 0.5 * (codes + hidden.detach())
+        return hidden * codes
+
+
+class Quantizing(toy.Net):
+    def __init__(self, bad_steps: list[int] | None = None):
+        super().__init__(bad_steps=bad_steps)
+        self.blocks.append(Codebook())
+
+
 class Preloaded(toy.Net):
     def __init__(self, path: str):
         super().__init__()

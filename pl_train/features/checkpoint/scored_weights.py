@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from torch import Tensor, nn
 
 from pl_train.errors import abbreviate
 from pl_train.feature import STAGES, Context, Feature
 from pl_train.features import USER_CALLBACKS
-from pl_train.hooks import user_hook
+from pl_train.hooks import LEAVE_WEIGHTS_ALONE, user_hook
 from pl_train.runtime.checkpoint_io import KEY, entries, left_out
 from pl_train.runtime.layout import shards_model
 from pl_train.runtime.tensors import fingerprints, tensors_of
-
-LEAVE_WEIGHTS_ALONE = (Checkpoint, EarlyStopping, ProgressBar)
 
 
 class ScoredWeights(Feature):

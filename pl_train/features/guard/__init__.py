@@ -222,9 +222,11 @@ class Guard(Feature):
         self._after_backward = {}
         if updates := self._updates:
             self._updates = []
-            if self._backups.places:
-                if any(each.verdict != "made" for each in updates):
+            if any(each.verdict != "made" for each in updates):
+                self._backups.name_lost()
+                if self._backups.places:
                     self._backups.restore_spoiled()
+            if self._backups.places:
                 self._back_up()
             self.tally.count(self._step, updates)
 

@@ -15,17 +15,27 @@ class Backups:
     def __init__(self) -> None:
         self.places: list[Place] = []
         self._copies: list[Tensor] = []
+        self._too_large: dict[str, Place] = {}
 
     def find_in(self, module: nn.Module) -> None:
-        self.places = [
-            (child, name)
-            for child in module.modules()
-            for name, buffer in child.named_buffers(recurse=False)
-            if not nn.parameter.is_lazy(buffer)
-            and buffer.is_floating_point()
-            and buffer.numel() <= LARGEST_GUARDED_BUFFER
-            and buffer.isfinite().all()
-        ]
+        self.places, self._too_large = [], {}
+        for path, child in module.named_modules():
+            for name, buffer in child.named_buffers(recurse=False):
+                if nn.parameter.is_lazy(buffer) or not buffer.is_floating_point():
+                    continue
+                if buffer.numel() <= LARGEST_GUARDED_BUFFER:
+                    self.places += [(child, name)] if buffer.isfinite().all() else []
+                elif type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.isnan().any():
+                    self._too_large[f"{path}.{name}".lstrip(".")] = child, name
+
+    def name_lost(self) -> None:
+        """Say, once, which of the buffers that have no backup hold a NaN."""
+        buffers = {path: getattr(child, name, None) for path, (child, name) in self._too_large.items()}
+        for path in [path for path, each in buffers.items() if each is not None and each.isnan().any()]:
+            del self._too_large[path]
+            print(
+                f"The buffer {path} now holds NaN. The guard restores none of over {LARGEST_GUARDED_BUFFER:,} values."
+            )
 
     @torch.no_grad()
     def back_up(self) -> None:
