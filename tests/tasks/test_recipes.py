@@ -73,12 +73,13 @@ def test_the_gan_takes_one_device_of_several_or_all_with_the_flags_that_it_names
 
 @pytest.mark.slow
 def test_chat_qlora_teaches_the_real_model_its_answers(cli):
-    files = ["*.json", "*.txt", "model.safetensors"]
-    code = f"import huggingface_hub as hub; hub.snapshot_download({CHAT_MODEL!r}, allow_patterns={files})"
+    # Into a folder, as a fork would look in the cache that was named when this process imported the hub's client.
+    options = {"allow_patterns": ["*.json", "*.txt", "model.safetensors"], "local_dir": str(cli.cwd / "base")}
+    code = f"import huggingface_hub as hub; hub.snapshot_download({CHAT_MODEL!r}, **{options})"
     if subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=False).returncode:
         pytest.skip(f"needs to download {CHAT_MODEL}")
     path = chats.write_sums(cli.cwd / "sums.jsonl", 40)
-    cli("fit", "--config=chat_qlora", "--data.path", path, "--run.dir=run").ok()
+    cli("fit", "--config=chat_qlora", "--model.name=base", "--data.path", path, "--run.dir=run").ok()
     cli("predict", "--config=run", '--data.prompts=["What is 3 plus 4?"]').ok()
     assert [line["text"] for line in lines(cli.cwd / "run/eval/predictions.jsonl")] == ["Sum: 7. Over and out."]
 
