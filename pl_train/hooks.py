@@ -179,8 +179,8 @@ def mean_over(count_tokens: Callable[[Any], Tensor]) -> Callable[[Step], Step]:
     return mark
 
 
-def user_callbacks(trainer: Any) -> list[Callback]:
-    return [each for each in trainer.callbacks if not isinstance(each, Hooks)]
+def user_callbacks(trainer: Any, kind: Any = object) -> list[Any]:
+    return [each for each in trainer.callbacks if isinstance(each, kind) and not isinstance(each, Hooks)]
 
 
 def user_hook(trainer: Trainer, *names: str, ignoring: tuple[type, ...] = ()) -> str | None:

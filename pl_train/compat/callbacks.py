@@ -9,6 +9,8 @@ from torch import Tensor
 
 from pl_train.compat.loop_state import at_epoch, load_checkpoint_again
 
+AVERAGERS = (StochasticWeightAveraging, WeightAveraging)
+
 
 def catch_up(trainer: Trainer, swa: StochasticWeightAveraging, has_ended_epoch: bool) -> None:
     """Repeat the hooks that a resume would miss, as it starts after the epochs in which they run."""

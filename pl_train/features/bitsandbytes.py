@@ -240,7 +240,7 @@ class UnwrittenBits(Feature):
         return bool(self.settings and self.settings.linear)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for pruning in (each for each in user_callbacks(trainer) if isinstance(each, ModelPruning)):
+        for pruning in user_callbacks(trainer, ModelPruning):
             if any(isinstance(each, Dequantized) for each in to_be_pruned(pruning)):
                 raise ConfigError("ModelPruning cannot prune the layers that bitsandbytes.linear quantizes.")
         self._check(pl_module)

@@ -25,7 +25,7 @@ class ProjectCli(Feature):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         config, start = self.context.config, self.context.start
-        for saver in (each for each in user_callbacks(trainer) if isinstance(each, SaveConfigCallback)):
+        for saver in user_callbacks(trainer, SaveConfigCallback):
             path = Path(trainer.log_dir or "") / saver.config_filename
             is_protected = path.resolve() in [each.resolve() for each in (*config.files, start.run_dir.config)]
             # The run has the config in any case, so a file that is in the way is no reason to stop.

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from pl_train.compat.callbacks import to_be_pruned
+from pl_train.compat.callbacks import AVERAGERS, to_be_pruned
 from pl_train.errors import ConfigError, abbreviate
 from pl_train.feature import SHAPES_MODEL, Config, Context, Feature, Section, Start
 from pl_train.features.guard import Guard
@@ -117,12 +117,11 @@ class Ema(Feature):
         return {"ema": f"decay {self.settings.decay}"}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        prunings = [each for each in user_callbacks(trainer) if isinstance(each, ModelPruning)]
+        prunings = user_callbacks(trainer, ModelPruning)
         if any(weight.requires_grad for each in prunings for weight in to_be_pruned(each)):
             raise ConfigError("ema cannot average the weights that ModelPruning renames and resets. Use one of them.")
-        for each in user_callbacks(trainer):
-            if isinstance(each, StochasticWeightAveraging | WeightAveraging):
-                print(f"Warning: ema and {type(each).__name__} both average the weights, so results mix them. Use one.")
+        for each in user_callbacks(trainer, AVERAGERS):
+            print(f"Warning: ema and {type(each).__name__} both average the weights, so results mix them. Use one.")
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = entries(checkpoint).get("averages", {})

@@ -77,6 +77,10 @@ class Settings(Section):
     def regroups(self) -> bool:
         return bool(self.groups or self.layer_decay or not self.decay_biases_and_norms)
 
+    def frozen_in(self, module: nn.Module) -> dict[str, nn.Parameter]:
+        named = module.named_parameters(remove_duplicate=False)
+        return {name: each for name, each in named if any(re.search(pattern, name) for pattern in self.freeze)}
+
     def patterns(self) -> Iterator[tuple[str, str]]:
         yield from (("params.freeze", pattern) for pattern in self.freeze)
         yield from (("params.groups", group.match) for group in self.groups)
@@ -97,9 +101,8 @@ class Params(Feature):
             if not any(re.search(pattern, name) for name in parameters):
                 nearest = difflib.get_close_matches(re.sub(r"[\\^$*]", "", pattern), parameters, n=4, cutoff=0)
                 raise ConfigError(f"{key}: '{pattern}' matches no parameter. The nearest are {', '.join(nearest)}.")
-        for name, parameter in parameters.items():
-            if any(re.search(pattern, name) for pattern in self.settings.freeze):
-                parameter.requires_grad_(False)
+        for parameter in self.settings.frozen_in(module).values():
+            parameter.requires_grad_(False)
         if self.context.command == "fit":
             if self.settings.freeze and not any(parameter.requires_grad for parameter in parameters.values()):
                 raise ConfigError("params.freeze leaves no parameter to train.")
@@ -201,11 +204,7 @@ class LateChanges(Feature):
 
     def edit_optimizers(self, module: LightningModule, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         self._counts = {each: len(each.param_groups) for each in optimizers if self.settings.regroups}
-        self._frozen = {
-            name: parameter
-            for name, parameter in module.named_parameters(remove_duplicate=False)
-            if any(re.search(pattern, name) for pattern in self.settings.freeze)
-        }
+        self._frozen = self.settings.frozen_in(module)
 
     def after_start_hooks(self, trainer: Trainer) -> None:
         if thawed := [name for name, each in self._frozen.items() if each.requires_grad]:

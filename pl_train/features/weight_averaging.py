@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from pl_train.compat.callbacks import copy_anew
+from pl_train.compat.callbacks import AVERAGERS, copy_anew
 from pl_train.compat.patching import replaced
 from pl_train.compat.quantized import Quantized, quantized_layers
 from pl_train.feature import Feature
@@ -23,9 +22,8 @@ class AveragedCopies(Feature):
     def on_model_ready(self, trainer: Trainer) -> None:
         module, settings = trainer.lightning_module, self.context.config.settings
         is_changed = settings.weights or (settings.bitsandbytes and settings.bitsandbytes.changes_model)
-        # A model object may come quantized from an earlier command.
-        for callback in user_callbacks(trainer) if is_changed or quantized_layers(module) else ():
-            if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+        for callback in user_callbacks(trainer, AVERAGERS):
+            if is_changed or quantized_layers(module):  # a model object may come so from an earlier command
                 updater, copy = copy_anew(callback, module)
                 pairs = list(zip(quantized_layers(module), quantized_layers(copy), strict=True))
                 update = partial(_update, updater.update_parameters, pairs)

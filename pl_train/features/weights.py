@@ -8,9 +8,10 @@ from typing import Any
 
 import safetensors.torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import ModelPruning
 from torch import Tensor, nn
 
+from pl_train.compat.callbacks import AVERAGERS
 from pl_train.compat.quantized import Quantized
 from pl_train.errors import ConfigError, abbreviate
 from pl_train.feature import SHAPES_MODEL, Config, Feature, Section, Start
@@ -26,7 +27,7 @@ from pl_train.runtime.walk import roots_of
 from pl_train.runtime.yaml_files import as_list
 
 # Other features renew the copies that these take in `setup`.
-RENEWED = (ModelPruning, StochasticWeightAveraging, WeightAveraging)
+RENEWED = (ModelPruning, *AVERAGERS)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Our keys beside callbacks and modules that copy, average, swap or reset the weights themselves."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -131,6 +132,30 @@ def test_a_weight_that_is_computed_from_another_is_no_copy(cli):
     write_config(cli.cwd, model={"class_path": "copying.Normed"}, trainer={"max_epochs": 1})
     first = remarks(cli(*FIT, "--run.dir=first").ok().out)
     assert remarks(cli(*FIT, "--weights=first").ok().out) == first
+
+
+@pytest.mark.slow
+def test_lightnings_copy_of_the_hyperparameters_is_not_named(cli):
+    def fit(weights):
+        sys.path.insert(0, ".")
+        import copying
+
+        model = copying.GivenHead(torch.nn.Linear(16, 4))
+        pl_train.Run("config.yaml", {"run.dir": f"from {weights}", "weights": weights}, model=model).fit()
+
+    cli.add("copying")
+    write_config(cli.cwd, trainer={"max_epochs": 1, "enable_checkpointing": False})
+    cli(*FIT, "--trainer.enable_checkpointing=true").ok()
+    plain, loaded = (remarks(cli.fork(partial(fit, each)).wait().ok().out) for each in (None, "run"))
+    assert loaded == plain
+
+
+@pytest.mark.slow
+def test_a_quantized_averaged_model_of_the_users_fails_with_the_reason(cli):
+    cli.add("copying")
+    write_config(cli.cwd, model={"class_path": "copying.HoldsAveragedModel"})
+    result = cli(*FIT, "--bitsandbytes.linear=int8")
+    assert result.status == 1 and "holds frozen weights as packed integers" in result.out, result.out
 
 
 def test_ema_holds_in_a_weights_only_file_and_on_a_resume_whatever_the_module_calls_its_keys(cli):

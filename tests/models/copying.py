@@ -115,6 +115,22 @@ class Normed(toy.Net):
         torch.nn.utils.weight_norm(self.head)
 
 
+class GivenHead(toy.Net):
+    def __init__(self, head: torch.nn.Module):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.head = head
+
+
+class HoldsAveragedModel(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.average = torch.optim.swa_utils.AveragedModel(self.head).requires_grad_(False)
+
+    def on_train_batch_end(self, *_):
+        self.average.update_parameters(self.head)
+
+
 class Codebook(torch.nn.Module):
     def __init__(self):
         super().__init__()

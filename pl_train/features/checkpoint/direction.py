@@ -30,9 +30,7 @@ COMPLEMENT = re.compile(r"(?<![a-z\d])1\s*-")
 
 def watching_callbacks(trainer: Trainer) -> list[Any]:
     """The user's callbacks that follow a metric, those that keep checkpoints first."""
-    found = [
-        each for kind in (ModelCheckpoint, EarlyStopping) for each in user_callbacks(trainer) if isinstance(each, kind)
-    ]
+    found = [each for kind in (ModelCheckpoint, EarlyStopping) for each in user_callbacks(trainer, kind)]
     return [each for each in found if each.monitor not in (None, "step", "global_step", "epoch")]
 
 

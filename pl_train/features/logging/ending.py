@@ -34,7 +34,7 @@ def _reason(trainer: Trainer) -> str:
     for stopper in trainer.early_stopping_callbacks:
         if message := stopper.stopping_reason_message:
             return f"by early stopping: {message.removesuffix(' Signaling Trainer to stop.')}"
-    timers = [each for each in user_callbacks(trainer) if isinstance(each, Timer)]
+    timers = user_callbacks(trainer, Timer)
     if any((left := each.time_remaining()) is not None and left <= 0 for each in timers):
         return "at trainer.max_time"
     return "early, as your code has set trainer.should_stop"

@@ -23,7 +23,6 @@ class Pruning(Feature):
     Pruning moves a parameter to the end of its layer's, and an optimizer's state is saved by position.
     """
 
-    _is_renewed = False
     before = {"Resume": "it finds parameters by the names that they have once pruned"}
     saves = {
         "pruned": "The `_mask` and the `_orig` of each pruned parameter.",
@@ -31,11 +30,14 @@ class Pruning(Feature):
         "lottery": "`ModelPruning`'s copy of the first values, where those came from `weights`.",
     }
 
+    @property
+    def _is_renewed(self) -> bool:
+        return bool(self.context.saved.get("lottery") or self.context.config.settings.weights)
+
     @torch.no_grad()
     def on_model_ready(self, trainer: Trainer) -> None:
         """Renew the lottery ticket's first values, which were copied before `weights` loaded."""
         saved = self.context.saved.get("lottery", {})
-        self._is_renewed = bool(saved or self.context.config.settings.weights)
         for name, layer, parameter, copy in _copies(trainer) if self._is_renewed else ():
             copy.copy_(saved.get(name, getattr(layer, parameter)))
 
@@ -74,7 +76,7 @@ class Pruning(Feature):
 
 def _copies(trainer: Trainer) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each parameter that the lottery ticket resets: its full name, its layer, its name there, and its first value."""
-    for callback in (each for each in user_callbacks(trainer) if isinstance(each, ModelPruning)):
+    for callback in user_callbacks(trainer, ModelPruning):
         layers = {id(layer): (path, layer) for path, layer in trainer.lightning_module.named_modules()}
         for (key, parameter), copy in first_weights(callback).items():
             if key in layers:

@@ -47,7 +47,7 @@ class Averaging(Feature):
     saves = {"stale_gradients": "Those of the last step, with which the extra epoch for BatchNorm takes one more."}
 
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        averagers = [each for each in user_callbacks(trainer) if isinstance(each, StochasticWeightAveraging)]
+        averagers = user_callbacks(trainer, StochasticWeightAveraging)
         if "optimizer_states" not in checkpoint or not any(is_near_extra_epoch(trainer, each) for each in averagers):
             return {}
         parameters = trainer.lightning_module.named_parameters()
@@ -59,6 +59,5 @@ class Averaging(Feature):
             module.get_parameter(name).grad = gradient.to(module.device, copy=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for callback in user_callbacks(trainer) if self.find(Resume).is_waiting else ():
-            if isinstance(callback, StochasticWeightAveraging):
-                catch_up(trainer, callback, has_ended_epoch=self.context.saved["position"] == "epoch")
+        for callback in user_callbacks(trainer, StochasticWeightAveraging) if self.find(Resume).is_waiting else ():
+            catch_up(trainer, callback, has_ended_epoch=self.context.saved["position"] == "epoch")
